@@ -1,0 +1,76 @@
+"""Layers that address elements through indices."""
+
+import math
+
+import numpy as np
+
+from armlet.backends.ref.table import from_real, implements, to_real
+from armlet.errors import InputError
+from armlet.graph import Layer
+from armlet.ops.indexing import Gather, GatherND, NonZero, Resample, ScatterND
+from armlet.quantization import centered, multiplier, rescale
+
+
+def checked(indices: np.ndarray, extent: int, from_end: bool) -> np.ndarray:
+    lowest = -extent if from_end else 0
+    outside = (indices < lowest) | (indices >= extent)
+    if outside.any():
+        raise InputError(f"index out of range: expected one in [{lowest}, {extent - 1}], got {indices[outside][0]}")
+    return indices.astype(np.int64) % max(extent, 1)
+
+
+def _flat_positions(indices: np.ndarray, extents: tuple[int, ...], from_end: bool) -> np.ndarray:
+    positions = np.zeros(indices.shape[:-1], np.int64)
+    for axis, extent in enumerate(extents):
+        positions = positions * extent + checked(indices[..., axis], extent, from_end)
+    return np.asarray(positions)
+
+
+@implements(Gather)
+def gather(op: Gather, layer: Layer, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    axis, indices = op.axis % x.ndim, checked(indices, x.shape[op.axis], op.from_end)
+    result = np.empty(layer.outputs[0].shape, x.dtype)
+    for batch in np.ndindex(x.shape[: op.batch_dims]):
+        result[batch] = np.take(x[batch], indices[batch], axis - op.batch_dims)
+    return result
+
+
+@implements(GatherND)
+def gather_nd(op: GatherND, layer: Layer, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    depth = op.batch_dims + indices.shape[-1]
+    batches, extents = math.prod(x.shape[: op.batch_dims]), x.shape[op.batch_dims : depth]
+    positions = _flat_positions(indices, extents, op.from_end)
+    slices = x.reshape(batches, math.prod(extents), *x.shape[depth:])
+    picked = slices[np.arange(batches)[:, None], positions.reshape(batches, positions.size // max(batches, 1))]
+    return picked.reshape(layer.outputs[0].shape)
+
+
+@implements(ScatterND)
+def scatter_nd(op: ScatterND, layer: Layer, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+    info, depth = layer.outputs[0].info, indices.shape[-1]
+    positions = _flat_positions(indices, x.shape[:depth], op.from_end).ravel()
+    slices = x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:]).copy()
+    updates = updates.reshape(positions.size, *x.shape[depth:])
+    if op.function == "update":
+        slices[positions] = updates
+        return slices.reshape(x.shape)
+    combine = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+    slices = to_real(slices, info)
+    combine[op.function].at(slices, positions, to_real(updates, info))
+    return from_real(slices, info).reshape(x.shape)
+
+
+@implements(NonZero)
+def non_zero(op: NonZero, layer: Layer, x: np.ndarray) -> np.ndarray:
+    return np.argwhere(to_real(x, layer.inputs[0].info))
+
+
+@implements(Resample)
+def resample(op: Resample, layer: Layer, x: np.ndarray) -> np.ndarray:
+    source, output = layer.inputs[0].info, layer.outputs[0].info
+    x = centered(x, source).astype(np.float32) if source.quantization else to_real(x, source)
+    for axis, indices, weights in zip(op.axes, op.indices, op.weights, strict=True):
+        rows = np.moveaxis(x, axis, -1)
+        terms = [rows[..., indices[:, tap]] * weights[:, tap].astype(x.dtype) for tap in range(indices.shape[1])]
+        x = np.moveaxis(sum(terms[1:], terms[0]), -1, axis)
+    return rescale(x, multiplier(output, source)[0], output) if source.quantization else from_real(x, output)

@@ -1,0 +1,65 @@
+"""Every error that a model, an input or an option can cause."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class ArmletError(Exception):
+    """Base of every error caused by a model, an input or an option."""
+
+    layer: str | None = None
+
+
+class ModelError(ArmletError):
+    """The file or network is malformed."""
+
+
+class UnsupportedError(ArmletError):
+    """The model is valid, but armlet or the chosen backends cannot run it."""
+
+
+class InputError(ArmletError):
+    """The data passed to a model or workload does not fit it."""
+
+
+class OptionError(ArmletError):
+    """An option has a value that armlet does not know."""
+
+
+class LimitError(ArmletError):
+    """The model goes past one of `Limits`."""
+
+
+def expect(holds: object, expected: str, got: object) -> None:
+    """Raise a `ModelError` that says what was expected and what came, unless the condition holds."""
+    if not holds:
+        raise ModelError(f"expected {expected}, got {got}")
+
+
+@contextmanager
+def in_layer(name: str, kind: str) -> Iterator[None]:
+    """Name the layer in any `ArmletError` raised inside, unless an inner layer is named already."""
+    try:
+        yield
+    except ArmletError as error:
+        if error.layer is None:
+            error.layer = name
+            error.args = (f"layer {name!r} ({kind}): {error}",)
+        raise
+
+
+def unsupported_operators(refusals: Iterable[tuple[str, str, str]]) -> UnsupportedError:
+    """One error for a whole model, from the (operator, layer name, reason) of each layer that was refused."""
+    counts: Counter[tuple[str, str]] = Counter()
+    first_layer: dict[tuple[str, str], str] = {}
+    for operator, layer, reason in refusals:
+        counts[operator, reason] += 1
+        first_layer.setdefault((operator, reason), layer)
+    lines = [
+        f"  {repr(operator)[1:-1]} x{count} (first in layer {first_layer[operator, reason]!r}): {reason}"
+        for (operator, reason), count in counts.items()
+    ]
+    error = UnsupportedError("\n".join(["the model has unsupported operators:", *lines]))
+    error.layer = next(iter(first_layer.values()))
+    return error

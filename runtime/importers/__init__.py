@@ -1,0 +1,1 @@
+"""Readers of model formats, and tables from their operators to layer descriptors."""

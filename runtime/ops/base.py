@@ -1,0 +1,112 @@
+"""What every layer descriptor has in common."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from armlet.errors import expect
+from armlet.tensor import TensorInfo
+
+if TYPE_CHECKING:
+    from armlet.graph import Tensor
+
+
+@dataclass(frozen=True)
+class Op:
+    """A layer's parameters and shape rule. Backends implement the descriptors that derive directly from this."""
+
+    retypes: ClassVar[bool] = False
+    """Whether the layer's author may choose its output's type and quantisation."""
+    reads_data: ClassVar[bool] = True
+
+    infer: ClassVar[Callable[..., TensorInfo | Sequence[TensorInfo]]]
+    """Checks the inputs' infos, passed positionally, and gives the outputs'."""
+
+    @property
+    def kind(self) -> str:
+        """The operator's name in messages and reports."""
+        return type(self).__name__
+
+    def check_output(self, inferred: TensorInfo, chosen: TensorInfo) -> None:
+        """Refuse an output type that this layer cannot produce."""
+        expect(self.retypes and inferred.is_real and chosen.is_real, f"an output of {_typed(inferred)}", _typed(chosen))
+        require_per_tensor(chosen)
+
+    def multiply_adds(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> int:
+        return 0
+
+    def output_infos(self, inputs: Sequence[TensorInfo], like: TensorInfo | None = None) -> list[TensorInfo]:
+        """The validated outputs. The first takes its type and quantisation from `like`, if that is given."""
+        check_input_count(type(self).infer, len(inputs), leading=1)
+        result = self.infer(*inputs)
+        infos = [result] if isinstance(result, TensorInfo) else list(result)
+        if like is not None and (like.dtype, like.quantization) != (infos[0].dtype, infos[0].quantization):
+            chosen = infos[0].replace(dtype=like.dtype, quantization=like.quantization)
+            self.check_output(infos[0], chosen)
+            infos[0] = chosen
+        return infos
+
+
+@dataclass(frozen=True)
+class Composite(Op):
+    """A layer that is defined by other layers, so that every backend has it at no cost."""
+
+    expand: ClassVar[Callable[..., Tensor | Sequence[Tensor]]]
+    """(tracer, *inputs): adds the defining layers to a `Tracer`, where shapes are known, and gives their outputs.
+
+    `tracer.like` holds the output types that the layer's author asked for.
+    """
+
+
+@dataclass(frozen=True)
+class Dynamic(Op):
+    """A layer whose output shapes depend on its input data. `infer` gives open shapes, and planning resumes after it."""
+
+
+def check_input_count(method: Callable[..., Any], count: int, leading: int) -> None:
+    """A descriptor's inputs are the parameters of its method, after `leading` others."""
+    fewest, most = _positional_range(method)
+    if not fewest <= count + leading <= most:
+        wanted = f"{fewest - leading}" + ("" if most == fewest else f" to {most - leading}")
+        expect(False, f"{wanted} inputs", count)
+
+
+@functools.cache
+def _positional_range(method: Callable[..., Any]) -> tuple[int, float]:
+    parameters = inspect.signature(method).parameters.values()
+    named = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
+    return sum(p.default is p.empty for p in named), len(named) if len(named) == len(parameters) else float("inf")
+
+
+def _typed(info: TensorInfo) -> str:
+    return f"{info.dtype} with {info.quantization or 'no quantisation'}"
+
+
+def require_choice(name: str, value: object, *choices: object) -> None:
+    expect(value in choices, f"{name} to be one of {', '.join(map(repr, choices))}", repr(value))
+
+
+def require_real(*infos: TensorInfo) -> None:
+    for info in infos:
+        expect(info.is_real, "a float or quantised tensor", info)
+    require_per_tensor(*infos)
+
+
+def require_per_tensor(*infos: TensorInfo) -> None:
+    for info in infos:
+        expect(not info.quantization or info.quantization.axis is None, "per-tensor quantisation", "per-axis")
+
+
+def require_indices(info: TensorInfo) -> None:
+    expect(info.dtype.kind in "iu" and not info.quantization, "integer indices", info)
+
+
+def require_integers(name: str, values: Sequence[int], least: int | None = None, count: int | None = None) -> None:
+    whole = isinstance(values, tuple | list) and all(hasattr(value, "__index__") for value in values)
+    expect(whole, f"{name} to be a sequence of integers", repr(values))
+    expect(count is None or len(values) == count, f"{count} values in {name}", values)
+    expect(least is None or all(value >= least for value in values), f"{name} of at least {least}", values)

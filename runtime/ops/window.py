@@ -1,0 +1,128 @@
+"""Layers that slide a window over any number of spatial axes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from armlet.errors import expect
+from armlet.ops.base import Op, require_choice, require_integers, require_per_tensor
+from armlet.ops.linear import Product
+from armlet.tensor import Shape, TensorInfo
+
+Padding = str | tuple[tuple[int, int], ...]
+"""(before, after) for each spatial axis, or "valid", "same" (any odd cell goes after) or "same_lower"."""
+
+
+class WindowAxis(NamedTuple):
+    """A window along one axis, with everything resolved. Window i starts at i * stride - before."""
+
+    size: int
+    window: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    output: int
+
+    @property
+    def span(self) -> int:
+        return (self.window - 1) * self.dilation + 1
+
+    @property
+    def reach(self) -> int:
+        """The length of the padded input that the windows cover."""
+        return (self.output - 1) * self.stride + self.span
+
+
+def window_axes(
+    sizes: Shape, window: Shape, strides: Shape, dilations: Shape, padding: Padding, ceil: bool = False
+) -> list[WindowAxis]:
+    rank = len(sizes)
+    strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
+    for name, values in (("window", window), ("strides", strides), ("dilations", dilations)):
+        require_integers(name, values, least=1, count=rank)
+    if isinstance(padding, str):
+        require_choice("padding", padding, "valid", "same", "same_lower")
+    else:
+        expect(len(padding) == rank, f"padding for {rank} spatial axes", padding)
+    axes = []
+    for axis, (size, extent, stride, dilation) in enumerate(zip(sizes, window, strides, dilations, strict=True)):
+        span = (extent - 1) * dilation + 1
+        if isinstance(padding, str):
+            total = 0 if padding == "valid" else max(0, (size - 1) // stride * stride + span - size)
+            before = (total + (padding == "same_lower")) // 2
+            after = total - before
+        else:
+            require_integers("padding", padding[axis], least=0, count=2)
+            before, after = padding[axis]
+        room = size + before + after - span
+        steps = -(-room // stride) if ceil else room // stride
+        expect(steps >= 0, f"a window within the padded extent of {size + before + after} on spatial axis {axis}", span)
+        if ceil and steps and steps * stride >= size + before:
+            steps -= 1  # rounding up may not add a window that starts past the data
+        axes.append(WindowAxis(*map(int, (size, extent, stride, dilation, before, after, steps + 1))))
+    return axes
+
+
+@dataclass(frozen=True)
+class Conv(Product):
+    """Convolution of x [N, *spatial, C] with weights [O, *window, C / groups] and an optional bias [O].
+
+    It is depthwise when `groups` is C. Quantised weights may have a scale and zero point for each O.
+    """
+
+    strides: Shape = ()
+    padding: Padding = "valid"
+    dilations: Shape = ()
+    groups: int = 1
+
+    def axes(self, x: TensorInfo, weights: TensorInfo) -> list[WindowAxis]:
+        return window_axes(x.shape[1:-1], weights.shape[1:-1], self.strides, self.dilations, self.padding)
+
+    def infer(self, x: TensorInfo, weights: TensorInfo, bias: TensorInfo | None = None) -> TensorInfo:
+        expect(x.rank >= 3, "an input of rank 3 or more", x)
+        expect(weights.rank == x.rank, f"weights of rank {x.rank}", weights)
+        require_integers("groups", (self.groups,), least=1)
+        channels, filters = x.shape[-1], weights.shape[0]
+        expect(channels == weights.shape[-1] * self.groups, f"{weights.shape[-1] * self.groups} input channels", x)
+        expect(filters % self.groups == 0, f"filters that divide into {self.groups} groups", filters)
+        shape = (x.shape[0], *(axis.output for axis in self.axes(x, weights)), filters)
+        return self.product_info(shape, x, weights, bias, channel_axis=0)
+
+    def multiply_adds(self, inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> int:
+        return outputs[0].size * inputs[1].size // max(inputs[1].shape[0], 1)
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Max, average or L2 (root mean square) pooling of [N, *spatial, C] or, if `channels_first`, [N, C, *spatial].
+
+    An empty `window` pools globally. Padding never takes part in a maximum, and joins the divisor only with
+    `count_padding` (Arm NN's IgnoreValue); cells that `ceil` adds beyond it never do. A window that holds no data
+    gives real zero.
+    """
+
+    retypes = True
+
+    function: str = "max"
+    window: Shape = ()
+    strides: Shape = ()
+    padding: Padding = "valid"
+    dilations: Shape = ()
+    ceil: bool = False
+    count_padding: bool = False
+    channels_first: bool = False
+
+    def axes(self, x: TensorInfo) -> list[WindowAxis]:
+        sizes = x.shape[2:] if self.channels_first else x.shape[1:-1]
+        if not self.window:
+            return window_axes(sizes, sizes, (), (), "valid")
+        return window_axes(sizes, self.window, self.strides, self.dilations, self.padding, self.ceil)
+
+    def infer(self, x: TensorInfo) -> TensorInfo:
+        require_choice("function", self.function, "max", "average", "l2")
+        expect(x.rank >= 3, "an input of rank 3 or more", x)
+        expect(x.is_real or (self.function == "max" and x.dtype.kind in "iu"), "a float or quantised tensor", x)
+        require_per_tensor(x)
+        spatial = [axis.output for axis in self.axes(x)]
+        return x.replace(shape=(*x.shape[:2], *spatial) if self.channels_first else (x.shape[0], *spatial, x.shape[-1]))

@@ -1,0 +1,105 @@
+"""Specialising a network for known input shapes.
+
+Most networks become one stage. Where a shape depends on data, the stage ends, and what it computes decides the next.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from armlet.errors import UnsupportedError, unsupported_operators
+from armlet.graph import Graph, Layer, Tensor
+from armlet.options import Limits
+from armlet.tensor import TensorInfo
+from armlet.tracer import NeedsData, Tracer, resolve
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far tracing has come. A name stands for an array that an earlier stage left, and a tensor is a constant."""
+
+    position: int
+    live: dict[Tensor, str | Tensor]
+    infos: dict[str, TensorInfo]
+    answers: list[list[str | Tensor]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Trace:
+    graph: Graph
+    question: Tensor | Layer | None = None
+    """The tensor whose value is needed next, or the dynamic layer to run next. None in the last stage."""
+    subjects: tuple[str, ...] = ()
+    """The names of that tensor, or of that layer's inputs, among the arrays."""
+    progress: Progress | None = None
+
+
+def start(network: Graph, infos: dict[str, TensorInfo]) -> Progress:
+    return Progress(0, {tensor: name for name, tensor in network.inputs.items()}, infos)
+
+
+def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
+    """The core layers from where `progress` stands, up to the end or to the first that needs data."""
+    net = Tracer(limits)
+    net.inputs = {name: Tensor(info) for name, info in progress.infos.items()}
+
+    def restored(entry: str | Tensor) -> Tensor:
+        return net.inputs[entry] if isinstance(entry, str) else entry
+
+    traced = {tensor: restored(entry) for tensor, entry in progress.live.items()}
+    answers = [[restored(entry) for entry in answer] for answer in progress.answers]
+    refusals, unknown = [], set()
+    for position in range(progress.position, len(network.layers)):
+        layer = network.layers[position]
+        net.answers = list(answers)
+        if not unknown.isdisjoint(layer.inputs):
+            unknown.update(layer.outputs)
+            continue
+        try:
+            net.replay(layer, traced)
+        except UnsupportedError as error:
+            refusals.append((layer.op.kind, layer.name, str(error).split("): ", 1)[-1]))
+            unknown.update(layer.outputs)
+        except NeedsData as need:
+            if refusals:
+                break
+            return _pause(network, net, position, traced, answers, need.subject)
+        answers = []
+    if refusals:
+        raise unsupported_operators(refusals)
+    net.outputs = {name: resolve(tensor, traced) for name, tensor in network.outputs.items()}
+    return Trace(_trimmed(net))
+
+
+def _pause(
+    network: Graph,
+    net: Tracer,
+    position: int,
+    traced: dict[Tensor, Tensor],
+    answers: list[list[Tensor]],
+    question: Tensor | Layer,
+) -> Trace:
+    names = {tensor: name for name, tensor in net.inputs.items()}
+    infos = {}
+
+    def keep(tensor: Tensor) -> str:
+        if tensor not in names:
+            names[tensor] = f"\0{position}.{len(answers)}.{len(net.outputs)}"  # no model's own name starts so
+            net.outputs[names[tensor]] = tensor
+        infos[names[tensor]] = tensor.info
+        return names[tensor]
+
+    def saved(tensor: Tensor) -> str | Tensor:
+        return keep(tensor) if tensor.value is None else tensor
+
+    needed = {*network.outputs.values(), *(x for layer in network.layers[position:] for x in layer.inputs)}
+    live = {source: saved(tensor) for source, tensor in traced.items() if source in needed}
+    progress = Progress(position, live, infos, [[saved(x) for x in answer] for answer in answers])
+    subjects = tuple(map(keep, question.inputs if isinstance(question, Layer) else [question]))
+    return Trace(_trimmed(net), question, subjects, progress)
+
+
+def _trimmed(net: Graph) -> Graph:
+    graph = net.pruned()
+    used = {*graph.outputs.values(), *(x for layer in graph.layers for x in layer.inputs)}
+    return Graph({name: x for name, x in graph.inputs.items() if x in used}, graph.outputs, graph.layers)

@@ -1,0 +1,176 @@
+"""What is known of a tensor apart from its data."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from armlet.errors import ModelError, expect
+
+OPEN = -1
+"""The extent of an axis whose size each call decides."""
+MAX_RANK = 32
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True, init=False)
+class Quantization:
+    """real = (stored - zero_point) * scale, for the whole tensor or for each index along `axis`."""
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None
+
+    def __init__(self, scales: ArrayLike, zero_points: ArrayLike = 0, axis: int | None = None) -> None:
+        with np.errstate(over="ignore"):
+            factors = np.asarray(scales, np.float32).ravel()
+        zeros = np.asarray(zero_points, np.int64).ravel()
+        expect(factors.size and (np.isfinite(factors) & (factors > 0)).all(), "finite, positive scales", factors)
+        expect(zeros.size in (1, factors.size), f"1 or {factors.size} zero points", zeros.size)
+        expect(factors.size == 1 or axis is not None, "an axis to go with several scales", axis)
+        object.__setattr__(self, "scales", tuple(factors.tolist()))
+        object.__setattr__(self, "zero_points", tuple(np.broadcast_to(zeros, factors.shape).tolist()))
+        object.__setattr__(self, "axis", axis if factors.size > 1 else None)
+
+    @property
+    def scale(self) -> float:
+        expect(self.axis is None, "one scale for the whole tensor", f"{len(self.scales)} along axis {self.axis}")
+        return self.scales[0]
+
+    @property
+    def zero_point(self) -> int:
+        expect(self.axis is None, "one zero point for the whole tensor", f"one for each index of axis {self.axis}")
+        return self.zero_points[0]
+
+    def along(self, axis: int) -> Quantization:
+        return Quantization(self.scales, self.zero_points, axis)
+
+
+@dataclass(frozen=True, init=False)
+class TensorInfo:
+    """A tensor's shape, type and quantisation. An extent of None or -1 is open; a shape of None has an open rank."""
+
+    shape: Shape
+    dtype: np.dtype
+    quantization: Quantization | None
+    name: str = field(compare=False)
+    ranked: bool = field(compare=False)
+    signature: tuple[int | str | None, ...] = field(compare=False)
+    """The shapes that a model's input accepts: None or a name for each open axis.
+
+    It differs from `shape` where a model gives an open axis a default size, as TFLite does.
+    """
+
+    def __init__(
+        self,
+        shape: Iterable[int | str | None] | None,
+        dtype: DTypeLike = np.float32,
+        quantization: Quantization | None = None,
+        name: str = "",
+        ranked: bool = True,
+        signature: Iterable[int | str | None] | None = None,
+    ) -> None:
+        try:
+            given = () if shape is None else tuple(shape)
+            extents = tuple([OPEN if n is None or isinstance(n, str) else operator.index(n) for n in given])
+            element = np.dtype(dtype)
+        except TypeError as error:
+            raise ModelError(f"expected a shape and a NumPy type, got {shape!r} and {dtype!r}") from error
+        expect(len(extents) <= MAX_RANK, f"at most {MAX_RANK} axes", len(extents))
+        expect(min(extents, default=0) >= OPEN, "extents that are not negative", extents)
+        expect(element.kind in "biufc" and element.isnative, "a numeric or boolean type", element)
+        if quantization is not None:
+            quantization = _fitted(quantization, extents, element)
+        if signature is None:
+            signature = [
+                n if n != OPEN else g if isinstance(g, str) else None for n, g in zip(extents, given, strict=True)
+            ]
+        self.__dict__.update(
+            shape=extents,
+            dtype=element,
+            quantization=quantization,
+            name=name,
+            ranked=ranked and shape is not None,
+            signature=tuple(signature),
+        )
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_open(self) -> bool:
+        return not self.ranked or OPEN in self.shape
+
+    @property
+    def is_real(self) -> bool:
+        """Whether the elements stand for real numbers: floats, or quantised integers."""
+        return self.dtype.kind == "f" or self.quantization is not None
+
+    @property
+    def zero_point(self) -> int:
+        """The stored value that means zero."""
+        return self.quantization.zero_point if self.quantization else 0
+
+    @property
+    def scale(self) -> float:
+        return self.quantization.scale if self.quantization else 1.0
+
+    def replace(self, **changes: Any) -> TensorInfo:
+        kept = {} if "shape" in changes else {"shape": self.shape, "ranked": self.ranked, "signature": self.signature}
+        fields = {"dtype": self.dtype, "quantization": self.quantization, "name": self.name}
+        return TensorInfo(**{**kept, **fields, **changes})
+
+    def __str__(self) -> str:
+        extents = ",".join("?" if n == OPEN else str(n) for n in self.shape) if self.ranked else "..."
+        return f"{'quantised ' if self.quantization else ''}{self.dtype}[{extents}]"
+
+
+def _fitted(quantization: Quantization, shape: Shape, dtype: np.dtype) -> Quantization:
+    """The quantisation with its axis counted from the front, once it is known to suit the tensor."""
+    expect(isinstance(quantization, Quantization), "a Quantization", type(quantization).__name__)
+    expect(dtype.kind in "iu", "an integer type for a quantised tensor", dtype)
+    low, high = min(quantization.zero_points), max(quantization.zero_points)
+    limits = np.iinfo(dtype)
+    expect(limits.min <= low and high <= limits.max, f"zero points within the range of {dtype}", (low, high))
+    if quantization.axis is None:
+        return quantization
+    axis = normalize_axis(quantization.axis, len(shape))
+    expect(shape[axis] == len(quantization.scales), f"{shape[axis]} scales for axis {axis}", len(quantization.scales))
+    return quantization if axis == quantization.axis else quantization.along(axis)
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    expect(hasattr(axis, "__index__") and -rank <= axis < rank, f"an axis in [{-rank}, {rank - 1}]", axis)
+    return int(axis) % rank
+
+
+def normalize_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
+    result = tuple(normalize_axis(axis, rank) for axis in axes)
+    expect(len(set(result)) == len(result), "distinct axes", result)
+    return result
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result = []
+    for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        sizes = set(extents) - {1}
+        expect(len(sizes) <= 1, "shapes that broadcast together", shapes)
+        result.append(sizes.pop() if sizes else 1)
+    return tuple(result)
