@@ -50,5 +50,9 @@ class Backend(ABC):
         return None
 
     def fingerprint(self, options: Options) -> str:
-        """Text that changes whenever what `precompile` made earlier may no longer be used on this machine."""
+        """Text that changes whenever `precompile` would give something else, here, with these options."""
         return self.name
+
+    def can_run(self, fingerprint: str) -> bool:
+        """Whether this machine can run what `precompile` made elsewhere under that fingerprint."""
+        return fingerprint == self.name

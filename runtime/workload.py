@@ -107,7 +107,8 @@ class WorkingMemory:
         """Whatever each workload keeps between its calls with this memory."""
 
     def __getitem__(self, handle: TensorHandle) -> np.ndarray:
-        return self.arrays[handle] if handle in self.arrays else handle.array
+        bound = self.arrays.get(handle)
+        return handle.array if bound is None else bound
 
     def __setitem__(self, handle: TensorHandle, array: np.ndarray) -> None:
         self.arrays[handle] = handle.checked(array)

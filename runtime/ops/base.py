@@ -64,7 +64,7 @@ class Composite(Op):
 
 @dataclass(frozen=True)
 class Dynamic(Op):
-    """A layer whose output shapes depend on its input data. `infer` gives open shapes, and planning resumes after it."""
+    """A layer whose output shapes depend on its data. `infer` gives open shapes, and planning resumes after it."""
 
 
 def check_input_count(method: Callable[..., Any], count: int, leading: int) -> None:

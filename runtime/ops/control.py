@@ -38,7 +38,7 @@ class If(Composite):
 class Loop(Dynamic):
     """(condition, *carried, *captured) -> (*carried, *stacked), running `body` while the condition holds.
 
-    The body maps (*carried, *captured) to (condition, *carried, *scanned). Each scanned value is stacked over the trips.
+    The body maps (*carried, *captured) to (condition, *carried, *scanned). Scanned values are stacked over the trips.
     """
 
     body: Graph
