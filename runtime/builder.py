@@ -102,6 +102,10 @@ class Builder(Graph):
             return self.quantize(x if x.info.is_real else self.cast(x, np.float32), like.dtype, like.quantization)
         return self.cast(self.dequantize(x) if x.quantization else x, like.dtype)
 
+    def real(self, x: Tensor) -> Tensor:
+        """The numbers that x stands for, as float32 unless they are float64."""
+        return x if x.dtype == np.float64 else self.convert(x, TensorInfo((), np.float32))
+
     def reinterpret(self, x: Tensor, quantization: Quantization | None, dtype: DTypeLike | None = None) -> Tensor:
         """The same bytes with another quantisation, or none."""
         element = x.dtype if dtype is None else np.dtype(dtype)
@@ -122,6 +126,10 @@ class Builder(Graph):
 
     def reshape(self, x: Operand, shape: Iterable[int], **keywords: Any) -> Tensor:
         return self.layer(ops.Reshape(tuple(shape)), x, **keywords)
+
+    def flatten(self, x: Operand, axis: int = 1, **keywords: Any) -> Tensor:
+        """Merge `axis` and all after it into one."""
+        return self.layer(ops.Flatten(axis), x, **keywords)
 
     def transpose(self, x: Operand, permutation: Iterable[int], **keywords: Any) -> Tensor:
         return self.layer(ops.Transpose(tuple(permutation)), x, **keywords)

@@ -5,6 +5,7 @@ Composite layers are expanded, shapes are inferred, and whatever is constant (sh
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -53,6 +54,24 @@ class Tracer(Builder):
         expect(tensor.dtype.kind in "iu", "an integer tensor", tensor.info)
         return self.value(tensor).ravel().tolist()
 
+    def wanted(self, default: Tensor, position: int = 0) -> TensorInfo:
+        """The declared type of an output of the composite layer that is being expanded, or else that of `default`."""
+        return self.like[position] if position < len(self.like) else default.info
+
+    def check_size(self, info: TensorInfo) -> None:
+        extents = math.prod(max(n, 1) for n in info.shape)  # an empty tensor's strides count too
+        if extents * info.dtype.itemsize > self.limits.tensor_bytes:
+            self.limits.check("tensor_bytes", extents * info.dtype.itemsize, f"the size in bytes of {info}")
+
+    def repeat(self, x: Tensor, counts: Sequence[int], tile: bool = False) -> Tensor:
+        """Repeat each cell along each axis or, with `tile`, the whole axis."""
+        narrow, wide = [], []
+        for extent, count in zip(x.shape, counts, strict=True):
+            narrow += [extent] if count == 1 else [1, extent] if tile else [extent, 1]
+            wide += [extent] if count == 1 else [count, extent] if tile else [extent, count]
+        shape = [extent * count for extent, count in zip(x.shape, counts, strict=True)]
+        return self.reshape(self.broadcast_to(self.reshape(x, narrow), wide), shape)
+
     def inline(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Add the layers of another graph, and give its outputs."""
         expect(len(arguments) == len(graph.inputs), f"{len(graph.inputs)} arguments for a subgraph", len(arguments))
@@ -90,8 +109,7 @@ class Tracer(Builder):
         if isinstance(op, Dynamic):
             return self._ask(layer)
         for info in infos:
-            extents = np.prod([max(n, 1) for n in info.shape], dtype=object)  # an empty tensor's strides count too
-            self.limits.check("tensor_bytes", extents * info.dtype.itemsize, f"the size in bytes of {info}")
+            self.check_size(info)
         if _changes_nothing(layer):
             return [inputs[0]]
         if all(info.size == 0 for info in infos):

@@ -1,0 +1,237 @@
+"""The LSTM, unrolled over its sequence."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.ops.base import Composite, require_choice, require_indices, require_real
+from armlet.ops.dense import Activation
+from armlet.ops.reduction import Normalize
+from armlet.tensor import Quantization, Shape, TensorInfo
+
+if TYPE_CHECKING:
+    from armlet.builder import Builder, Operand
+    from armlet.tracer import Tracer
+
+OPTIONAL = ("bias", "peephole", "norm", "projection", "projection_bias", "lengths")
+_FLOAT = TensorInfo((), np.float32)
+
+
+@dataclass(frozen=True)
+class Lstm(Composite):
+    """(x, hidden, cell, input_weights, recurrent_weights, *optional) -> (every step's output, hidden, cell).
+
+    x is [T, B, I] ([B, T, I] if `batch_first`), or [B, I] for one step; hidden is [B, P] and cell [B, U].
+    Gates are stacked in the order input, forget, cell, output, less the `coupled` one; with G of them, the weights
+    are [G * U, I] and [G * U, P]. `optional` names the further inputs: bias [G * U]; peephole [(G - 1) * U], which the
+    cell gate lacks; layer norm coefficients [G * U], after which the bias is added; projection [P, U];
+    projection_bias [P]; and lengths [B], past which a sequence keeps its states and gives zeros.
+
+    With a quantised x the products are integer, gates are 16-bit, and the states keep their own quantisation.
+    Integer biases then count in steps of their product, or in 1/1024 steps of the norm coefficients.
+    """
+
+    optional: tuple[str, ...] = ()
+    coupled: str = ""
+    """The gate that has no weights, and is one minus the other: "input" (CIFG) or "forget"."""
+    gate_activation: Activation = Activation("sigmoid")
+    cell_activation: Activation = Activation("tanh")
+    output_activation: Activation = Activation("tanh")
+    cell_clip: float = 0.0
+    projection_clip: float = 0.0
+    gate_clip: float = 0.0
+    """A bound on what enters each gate's activation. As with the other clips, 0 means none."""
+    reverse: bool = False
+    batch_first: bool = False
+    norm_epsilon: float = 1e-8
+    gate_scales: tuple[float, ...] = ()
+    """Quantised, with layer norm: the 16-bit scale of each gate's sum before it is normalised."""
+    hidden_quantization: Quantization | None = None
+    """Quantised, with a projection: that of the 8-bit values that are projected."""
+
+    def add_to(
+        self,
+        net: Builder,
+        x: Operand,
+        hidden: Operand,
+        cell: Operand,
+        input_weights: Operand | Sequence[Tensor | None],
+        recurrent_weights: Operand | Sequence[Tensor | None],
+        *,
+        name: str | None = None,
+        like: Sequence[TensorInfo] = (),
+        **optional: Operand | Sequence[Tensor | None] | None,
+    ) -> list[Tensor]:
+        """Add this layer, with optional inputs by name. Stacked operands may be lists of a tensor or None per gate."""
+        given = {key: joined for key, value in optional.items() if (joined := _join_gates(net, value))}
+        weights = [_join_gates(net, value) for value in (input_weights, recurrent_weights)]
+        expect(all(weights), "input and recurrent weights", None)
+        op = dataclasses.replace(self, optional=tuple(given))
+        return net.layer_outputs(op, x, hidden, cell, *filter(None, weights), *given.values(), name=name, like=like)
+
+    def expand(
+        self,
+        net: Tracer,
+        x: Tensor,
+        hidden: Tensor,
+        cell: Tensor,
+        input_weights: Tensor,
+        recurrent_weights: Tensor,
+        *optional: Tensor,
+    ) -> list[Tensor]:
+        expect(
+            len(optional) == len(set(self.optional)), f"one further input for each of {self.optional}", len(optional)
+        )
+        expect(x.rank in (2, 3), "an input of rank 2 or 3", x.info)
+        wanted = [net.wanted(state, position) for position, state in enumerate((hidden, hidden, cell))]
+        time = int(self.batch_first and x.rank == 3)
+        steps = x if x.rank == 3 else net.expand_dims(x, [0])
+        operands = dict(zip(self.optional, optional, strict=False))
+        operands.update(input_weights=input_weights, recurrent_weights=recurrent_weights)
+        self._check(steps.shape[1 - time], x, hidden, cell, operands)
+        if not x.quantization:
+            steps = net.real(steps)
+            hidden, cell = (net.convert(state, steps.info) for state in (hidden, cell))
+            operands = {key: t if key == "lengths" else net.convert(t, steps.info) for key, t in operands.items()}
+        unit = _Unit(self, net, operands, hidden.info, cell.info)
+        inputs = unit.product(steps, "input_weights", None if "norm" in operands else operands.get("bias"))
+        outputs = []
+        order = range(steps.shape[time])[:: -1 if self.reverse else 1]
+        for t in order:
+            output, new_cell = unit.step(net.along(inputs, time, t), hidden, cell)
+            if "lengths" in operands:
+                running = net.expand_dims(net.elementwise("greater", net.cast(operands["lengths"], np.int64), t), [1])
+                hidden, cell = net.where(running, output, hidden), net.where(running, new_cell, cell)
+                output = net.where(running, output, net.full((), 0, output.info))
+            else:
+                hidden, cell = output, new_cell
+            outputs.append(output)
+        shape = (*x.shape[:-1], hidden.shape[1])
+        sequence = net.stack(outputs[:: order.step], time) if outputs else net.full(shape, 0, hidden.info)
+        return list(map(net.convert, (net.reshape(sequence, shape), hidden, cell), wanted))
+
+    @property
+    def gates(self) -> list[str]:
+        return [gate for gate in ("input", "forget", "cell", "output") if gate != self.coupled]
+
+    def _check(self, batch: int, x: Tensor, hidden: Tensor, cell: Tensor, operands: dict[str, Tensor]) -> None:
+        require_choice("coupled", self.coupled, "", "input", "forget")
+        require_real(x.info, hidden.info, cell.info)
+        for key in self.optional:
+            require_choice("an optional input", key, *OPTIONAL)
+        for key, state in (("hidden", hidden), ("cell", cell)):
+            expect(state.rank == 2 and state.shape[0] == batch, f"a {key} state of shape [{batch}, units]", state.info)
+            expect(state.quantization or not x.quantization, f"a quantised {key} state to go with {x.info}", state.info)
+        width, units, gates = hidden.shape[1], cell.shape[1], len(self.gates)
+        expect("projection" in operands or width == units, f"a hidden state of {units} units", hidden.info)
+        expect("projection" in operands or "projection_bias" not in operands, "a projection for its bias", None)
+        shapes: dict[str, Shape] = {
+            "input_weights": (gates * units, x.shape[-1]),
+            "recurrent_weights": (gates * units, width),
+            "bias": (gates * units,),
+            "peephole": ((gates - 1) * units,),
+            "norm": (gates * units,),
+            "projection": (width, units),
+            "projection_bias": (width,),
+            "lengths": (batch,),
+        }
+        for key, operand in operands.items():
+            expect(operand.shape == shapes[key], f"{key} of shape {shapes[key]}", operand.info)
+        if "lengths" in operands:
+            require_indices(operands["lengths"].info)
+        clips = (self.cell_clip, self.projection_clip, self.gate_clip)
+        expect(all(clip >= 0 for clip in clips), "clips that are not negative", clips)
+        expect(len(self.gate_scales) in (0, gates), f"{gates} gate scales", self.gate_scales)
+
+
+class _Unit:
+    """The arithmetic of one step. Quantised, each value is rounded to 16 bits where LiteRT and Arm NN round it."""
+
+    def __init__(
+        self, op: Lstm, net: Tracer, operands: dict[str, Tensor], hidden: TensorInfo, cell: TensorInfo
+    ) -> None:
+        self.op, self.net, self.operands, self.hidden, self.cell = op, net, operands, hidden, cell
+        self.quantized = hidden.quantization is not None
+        matrices = ("input_weights", "recurrent_weights", "projection")
+        self.matrices = {key: net.transpose(operands[key], (1, 0)) for key in matrices if key in operands}
+        self.peephole = self.norm = self.bias = {}
+        if "peephole" in operands:
+            self.peephole = self._by_gate(net.real(operands["peephole"]), [g for g in op.gates if g != "cell"])
+        if norm := operands.get("norm"):
+            self.norm = self._by_gate(net.real(norm), op.gates)
+        if norm and (bias := operands.get("bias")):
+            if norm.quantization and bias.dtype.kind == "i":
+                bias = net.mul(net.cast(bias, np.float32), np.array(norm.quantization.scales, np.float32) / 1024)
+            self.bias = self._by_gate(net.real(bias), op.gates)
+
+    def _by_gate(self, stacked: Tensor, gates: list[str]) -> dict[str, Tensor]:
+        return dict(zip(gates, self.net.split(stacked, [self.cell.shape[1]] * len(gates), -1), strict=True))
+
+    def _fixed(self, scale: float) -> TensorInfo:
+        return TensorInfo((), np.int16, Quantization(scale)) if self.quantized else self.cell
+
+    def _clip(self, x: Tensor, bound: float) -> Tensor:
+        return self.net.clip(x, -bound, bound) if bound else x
+
+    def _activate(self, activation: Activation, x: Tensor) -> Tensor:
+        bounded = activation in (Activation("sigmoid"), Activation("tanh"))
+        return self.net.layer(activation, x, like=self._fixed(2**-15) if bounded else None)
+
+    def product(self, x: Tensor, matrix: str, bias: Tensor | None = None, like: TensorInfo = _FLOAT) -> Tensor:
+        return self.net.matmul(x, self.matrices[matrix], bias, like=like if self.quantized else None)
+
+    def _gate(self, gate: str, total: Tensor, cell: Tensor) -> Tensor:
+        net, op = self.net, self.op
+        if gate in self.peephole:
+            total = net.add(total, net.mul(self.peephole[gate], cell))
+        if self.norm:
+            if op.gate_scales:
+                total = net.real(net.convert(total, self._fixed(op.gate_scales[op.gates.index(gate)])))
+            total = net.mul(net.layer(Normalize(op.norm_epsilon), total), self.norm[gate])
+            total = net.add(total, self.bias[gate]) if self.bias else total
+        total = net.convert(self._clip(total, op.gate_clip), self._fixed(2**-12))
+        return self._activate(op.cell_activation if gate == "cell" else op.gate_activation, total)
+
+    def step(self, inputs: Tensor, hidden: Tensor, cell: Tensor) -> tuple[Tensor, Tensor]:
+        net, op = self.net, self.op
+        totals = self._by_gate(net.add(inputs, self.product(hidden, "recurrent_weights")), op.gates)
+        gates = {gate: self._gate(gate, totals[gate], cell) for gate in op.gates[:-1]}
+        if op.coupled:
+            other = gates["forget" if op.coupled == "input" else "input"]
+            gates[op.coupled] = net.sub(1, other, like=other.info)
+        kept = net.mul(gates["forget"], cell, like=self.cell)
+        cell = self._clip(net.add(kept, net.mul(gates["input"], gates["cell"], like=self.cell)), op.cell_clip)
+        factors = self._gate("output", totals["output"], cell), self._activate(op.output_activation, cell)
+        if "projection" not in self.matrices:
+            return net.mul(*factors, like=self.hidden), cell
+        inner = self.hidden
+        if self.quantized:
+            inner = TensorInfo((), np.int8, op.hidden_quantization or Quantization(2**-7))
+        output = self.product(
+            net.mul(*factors, like=inner), "projection", self.operands.get("projection_bias"), self.hidden
+        )
+        return self._clip(output, op.projection_clip), cell
+
+
+def _join_gates(net: Builder, parts: Operand | Sequence[Tensor | None] | None) -> Tensor | None:
+    """One tensor from one for each gate. Quantised parts keep their own scales, as a scale for each row."""
+    if not (isinstance(parts, list | tuple) and all(part is None or isinstance(part, Tensor) for part in parts)):
+        return None if parts is None else net.tensor(parts)  # type: ignore[arg-type]
+    present = [part for part in parts if isinstance(part, Tensor)]
+    if not present:
+        return None
+    joined = net.concat([net.reinterpret(part, None) for part in present])
+    rows = [(part.quantization, part.shape[0]) for part in present if part.quantization]
+    if not rows:
+        return joined
+    expect(len(rows) == len(present) and not any(q.axis for q, _ in rows), "gates quantised by row", "others")
+    scales = np.concatenate([np.broadcast_to(q.scales, count) for q, count in rows])
+    zero_points = np.concatenate([np.broadcast_to(q.zero_points, count) for q, count in rows])
+    return net.reinterpret(joined, Quantization(scales, zero_points, 0))

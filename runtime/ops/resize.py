@@ -1,0 +1,184 @@
+"""Resizing, which comes down to a table of source positions and weights for each axis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.ops.base import Composite, require_choice, require_integers
+from armlet.ops.indexing import Resample
+from armlet.tensor import normalize_axes
+
+if TYPE_CHECKING:
+    from armlet.tracer import Tracer
+
+
+class _Axis(NamedTuple):
+    size: int
+    output: int
+    length: float
+    """The resized length, before it is rounded to `output` cells."""
+    start: float
+    end: float
+
+
+def _half_pixel(i: np.ndarray, a: _Axis) -> np.ndarray:
+    return (i + 0.5) * a.size / a.length - 0.5
+
+
+def _cropped(i: np.ndarray, a: _Axis) -> np.ndarray:
+    span = (a.end - a.start) * (a.size - 1)
+    return a.start * (a.size - 1) + (i * span / (a.length - 1) if a.output > 1 else i + span / 2)
+
+
+def _tflite(offset: float, corners: bool) -> Callable[[np.ndarray, _Axis], np.ndarray]:
+    def position(i: np.ndarray, a: _Axis) -> np.ndarray:
+        inset = corners and a.output > 1
+        return (i + offset).astype(np.float32) * (np.float32(a.size - inset) / np.float32(a.output - inset))
+
+    return position
+
+
+# Where output cell i lies in the input. TFLite picks its nearest cell in float32, and the rounding shows.
+COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
+    "half_pixel": _half_pixel,
+    "half_pixel_symmetric": lambda i, a: _half_pixel(i, a) + a.size / 2 * (1 - a.output / a.length),
+    "pytorch_half_pixel": lambda i, a: _half_pixel(i, a) if a.output > 1 else i,
+    "align_corners": lambda i, a: i * (a.size - 1) / (a.length - 1) if a.output > 1 else i,
+    "asymmetric": lambda i, a: i * a.size / a.length,
+    "tf_half_pixel_for_nn": lambda i, a: _half_pixel(i, a) + 0.5,
+    "tf_crop_and_resize": _cropped,
+    "tflite": _tflite(0, False),
+    "tflite_half_pixel": _tflite(0.5, False),
+    "tflite_align_corners": _tflite(0, True),
+    "tflite_align_corners_half_pixel": _tflite(0.5, True),
+}
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+@dataclass(frozen=True)
+class Resize(Composite):
+    """Resize `axes` to `sizes` or by `scales`, with the options of ONNX's Resize.
+
+    Given both, `sizes` sets the extents and `scales` the sampling. `roi` holds a (start, end) for each of `axes`.
+    """
+
+    sizes: tuple[int, ...] = ()
+    axes: tuple[int, ...] = (1, 2)
+    mode: str = "nearest"
+    coordinates: str = "half_pixel"
+    rounding: str = "round_prefer_floor"
+    scales: tuple[float, ...] = ()
+    roi: tuple[tuple[float, float], ...] = ()
+    extrapolation: float = 0.0
+    cubic_a: float = -0.75
+    exclude_outside: bool = False
+    antialias: bool = False
+
+    @classmethod
+    def tflite(
+        cls, sizes: tuple[int, ...], mode: str, align_corners: bool, half_pixel: bool, axes: tuple[int, ...] = (1, 2)
+    ) -> Resize:
+        """The "nearest" or "linear" resize of TFLite and Arm NN."""
+        if mode == "nearest":
+            coordinates = "tflite" + "_align_corners" * bool(align_corners) + "_half_pixel" * bool(half_pixel)
+            return cls(sizes, axes, mode, coordinates, "round_prefer_ceil" if align_corners else "floor")
+        expect(not (align_corners and half_pixel), "at most one of align_corners and half_pixel", "both")
+        return cls(
+            sizes, axes, mode, "align_corners" if align_corners else "half_pixel" if half_pixel else "asymmetric"
+        )
+
+    def expand(self, net: Tracer, x: Tensor) -> Tensor:
+        require_choice("mode", self.mode, "nearest", "linear", "cubic")
+        require_choice("coordinates", self.coordinates, *COORDINATES)
+        require_choice("rounding", self.rounding, *ROUNDINGS)
+        axes, like = self._axes(x), net.wanted(x)
+        shape = [axes[axis].output if axis in axes else n for axis, n in enumerate(x.shape)]
+        net.check_size(x.info.replace(shape=shape))
+        if 0 in shape:
+            return net.full(shape, 0, like)
+        expect(x.info.size, "an input with elements to sample", x.info)
+        positions, tables = {}, {}
+        for axis, a in axes.items():
+            net.limits.check("tensor_bytes", a.output * 64, f"the size in bytes of the taps for axis {axis}")
+            positions[axis] = COORDINATES[self.coordinates](np.arange(a.output, dtype=np.float64), a).astype(np.float64)
+            widened = self.antialias and a.length < a.size
+            if widened or not np.array_equal(positions[axis], np.arange(a.size)):
+                tables[axis] = self._taps(positions[axis], a)
+        if self.mode == "nearest" or not tables:
+            y = net.convert(_pick(net, x, {axis: indices[:, 0] for axis, (indices, _) in tables.items()}), like)
+        else:
+            op = Resample(tuple(tables), *zip(*tables.values(), strict=True))
+            if x.info.is_real:
+                y = net.layer(op, x, like=like)
+            else:
+                y = net.convert(net.elementwise("round", net.layer(op, net.real(x))), like)
+        for axis, a in axes.items() if self.coordinates == "tf_crop_and_resize" else ():
+            outside = (positions[axis] < 0) | (positions[axis] > a.size - 1)
+            if outside.any():
+                y = net.where(
+                    outside.reshape(-1, *[1] * (x.rank - 1 - axis)), net.full((), self.extrapolation, like), y
+                )
+        return y
+
+    def _axes(self, x: Tensor) -> dict[int, _Axis]:
+        count = len(self.axes)
+        if self.scales:
+            fit = len(self.scales) == count and all(0 < scale < 2**31 for scale in self.scales)
+            expect(fit, f"{count} finite, positive scales", self.scales)
+        if self.sizes or not self.scales:
+            require_integers("sizes", self.sizes, least=0, count=count)
+        roi = self.roi or ((0.0, 1.0),) * count
+        expect(len(roi) == count and np.isfinite(roi).all(), f"a finite (start, end) for {count} axes in roi", roi)
+        axes = {}
+        for i, axis in enumerate(normalize_axes(self.axes, x.rank)):
+            size = x.shape[axis]
+            output = self.sizes[i] if self.sizes else math.floor(np.float32(size) * np.float32(self.scales[i]))
+            axes[axis] = _Axis(size, output, size * self.scales[i] if self.scales else output, *roi[i])
+        return axes
+
+    def _taps(self, positions: np.ndarray, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
+        """The input cells [outputs, taps] that make each output, and their weights."""
+        if self.mode == "nearest":
+            cells = ROUNDINGS[self.rounding](positions)[:, None]
+            weights = np.ones(cells.shape)
+        else:
+            shrink = min(max(axis.length, 0.5) / axis.size, 1) if self.antialias else 1
+            radius = math.ceil((1 if self.mode == "linear" else 2) / shrink)
+            cells = np.floor(positions)[:, None] + np.arange(1 - radius, radius + 1)
+            d, a = np.abs(cells - positions[:, None]) * shrink, self.cubic_a
+            if self.mode == "linear":
+                weights = np.maximum(1 - d, 0)
+            else:
+                near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+                weights = np.select([d <= 1, d < 2], [near, far])
+            if self.exclude_outside:
+                weights *= (cells >= 0) & (cells < axis.size)
+            total = weights.sum(1, keepdims=True)
+            weights /= np.where(total == 0, 1, total)
+            # A tap of no weight reads the heaviest one's cell, so that a NaN beside it does not spread.
+            cells = np.where(weights == 0, np.take_along_axis(cells, weights.argmax(1)[:, None], 1), cells)
+        return np.clip(cells, 0, axis.size - 1).astype(np.int32), weights.astype(np.float32)
+
+
+def _pick(net: Tracer, x: Tensor, cells: dict[int, np.ndarray]) -> Tensor:
+    """The given cells along each axis. Where every cell just repeats, a broadcast does it without a table."""
+    repeats = [1] * x.rank
+    for axis, chosen in cells.items():
+        factor = len(chosen) // x.shape[axis]
+        if np.array_equal(chosen, np.repeat(np.arange(x.shape[axis]), factor)):
+            repeats[axis] = factor
+        else:
+            x = net.gather(x, chosen, axis)
+    return net.repeat(x, repeats)
