@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from armlet.backend import Backend as Backend
     from armlet.backend import Support as Support
     from armlet.errors import ArmletError as ArmletError
+    from armlet.errors import ClosedError as ClosedError
     from armlet.errors import InputError as InputError
     from armlet.errors import LimitError as LimitError
     from armlet.errors import ModelError as ModelError
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from armlet.options import Options as Options
     from armlet.registry import get_backend as get_backend
     from armlet.registry import register_backend as register_backend
+    from armlet.shipping import compile as compile
+    from armlet.shortcut import ModelMemory as ModelMemory
     from armlet.tensor import Quantization as Quantization
     from armlet.tensor import TensorInfo as TensorInfo
     from armlet.workload import QueueDescriptor as QueueDescriptor
@@ -33,13 +36,15 @@ __version__ = "0.1.0"
 # Names are imported on first use, so that a warm start and `armlet --help` pay only for what they touch.
 _EXPORTS = {
     "backend": "Backend Support",
-    "errors": "ArmletError InputError LimitError ModelError OptionError UnsupportedError",
+    "errors": "ArmletError ClosedError InputError LimitError ModelError OptionError UnsupportedError",
     "loader": "load",
     "model": "Model",
     "network": "Network",
     "ops.custom": "register_operator",
     "options": "Limits Options",
     "registry": "get_backend register_backend",
+    "shipping": "compile",
+    "shortcut": "ModelMemory",
     "tensor": "Quantization TensorInfo",
     "workload": "QueueDescriptor TensorHandle WorkingMemory Workload WorkloadFactory",
 }

@@ -24,7 +24,10 @@ class Support:
 
 @dataclass(frozen=True, eq=False)
 class Precompiled(Op):
-    """A backend's own form of a run of layers. Subclasses hold plain data only, so that a plan can be stored."""
+    """A backend's own form of a run of layers. Subclasses hold plain data only, so that a plan can be stored.
+
+    One that has working memory of its own gives the size as `arena_bytes`.
+    """
 
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]

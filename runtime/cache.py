@@ -40,6 +40,10 @@ def directory() -> str:
 
 
 def digest(*parts: Buffer) -> bytes:
+    return stream_digest(parts)
+
+
+def stream_digest(parts: Iterable[Buffer]) -> bytes:
     hasher = blake2b(digest_size=20)
     for part in parts:
         hasher.update(part)

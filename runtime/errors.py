@@ -28,7 +28,11 @@ class OptionError(ArmletError):
 
 
 class LimitError(ArmletError):
-    """The model goes past one of `Limits`."""
+    """The model goes past one of `Limits`, or needs more memory than there is."""
+
+
+class ClosedError(ArmletError):
+    """The model was used after `close`."""
 
 
 def expect(holds: object, expected: str, got: object) -> None:
@@ -47,6 +51,35 @@ def in_layer(name: str, kind: str) -> Iterator[None]:
             error.layer = name
             error.args = (f"layer {name!r} ({kind}): {error}",)
         raise
+
+
+def out_of_memory(error: MemoryError) -> LimitError:
+    return LimitError(f"the model needs more memory than there is{f': {error}' if str(error) else ''}")
+
+
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise out_of_memory(error) from error
+
+
+@contextmanager
+def malformed(what: str) -> Iterator[None]:
+    """The last guard around Python code that interprets a model's own numbers and names."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        ModuleNotFoundError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise ModelError(f"{what} is malformed: {error!r:.300}") from error
 
 
 def unsupported_operators(refusals: Iterable[tuple[str, str, str]]) -> UnsupportedError:

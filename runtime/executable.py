@@ -2,175 +2,239 @@
 
 from __future__ import annotations
 
-import threading
+import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from armlet import ops
-from armlet.errors import expect, in_layer
+from armlet import cache, ops
+from armlet.errors import UnsupportedError, expect, in_layer
+from armlet.forking import Locked
 from armlet.graph import Graph, Layer, Tensor
+from armlet.memory import peak_bytes
 from armlet.options import Options
-from armlet.plan import Arrays, Observer, Plan, PlannedGraph
-from armlet.profiling import Placement
+from armlet.plan import Arrays, Observer, Pause, Plan, PlannedGraph, PlannedStage, Progress, lifetimes
+from armlet.profiling import Event, Placement
 from armlet.registry import get_backend
+from armlet.storage.codec import encode
+from armlet.storage.plans import PlanStore
 from armlet.tensor import TensorInfo
 from armlet.workload import QueueDescriptor, TensorHandle, WorkingMemory, Workload
 
-if TYPE_CHECKING:
-    from armlet.stages import Progress, Trace
-
 CACHED_PLANS = 32
+CACHED_ARENA_BYTES = 512 << 20
+
+DynamicCall = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 
 @dataclass(eq=False)
 class Stage:
+    name: str
+    """A digest of the shapes and values that lead here, which is the same in every process."""
+    start: Progress
     plan: Plan
-    trace: Trace | None = None
-    """What the stage leaves open, unless it is the last."""
-    dynamic: Callable[[Sequence[np.ndarray]], list[np.ndarray]] | None = None
-    placement: tuple[Placement, ...] = ()
+    placement: tuple[Placement, ...]
+    pause: Pause | None
+    dynamic: DynamicCall | None
+    """Runs the layer that the stage pauses at, on its inputs that are not constant."""
+
+    @property
+    def subjects(self) -> tuple[str, ...]:
+        return self.pause.subjects if self.pause else ()
+
+
+def optimized(graph: Graph, options: Options) -> Graph:
+    from armlet.passes import optimize
+
+    return optimize(graph, options.limits) if options.optimize else graph
 
 
 def plan_graph(graph: Graph, options: Options) -> PlannedGraph:
     """Optimise core layers of known shape, and give them to backends."""
     from armlet.assignment import assign_backends
-    from armlet.passes import optimize
 
-    return assign_backends(optimize(graph, options.limits) if options.optimize else graph, options)
+    graph = optimized(graph, options)
+    needed = peak_bytes(lifetimes(graph).values()) + sum(x.info.nbytes for x in graph.outputs.values())
+    options.limits.check("arena_bytes", needed, "the working memory of one call, in bytes,")
+    return assign_backends(graph, options)
 
 
-class Executable:
+def plan_stage(network: Graph, progress: Progress, options: Options) -> PlannedStage:
+    from armlet.assignment import place
+    from armlet.stages import trace
+
+    traced = trace(network, progress, options.limits)
+    planned, pause = plan_graph(traced.graph, options), traced.pause
+    if pause is None or not isinstance(layer := pause.question, Layer):
+        return PlannedStage(planned, pause)
+    if not isinstance(layer.op, ops.Loop):
+        return PlannedStage(planned, pause, *place([layer], options))
+    captured = [(x.dtype, x.quantization, x.value) for x in layer.inputs[1 + layer.op.carried :]]
+    carried = [(x.dtype, x.quantization) for x in layer.inputs[: 1 + layer.op.carried]]
+    try:
+        body = encode((layer.op.body, carried, captured), {}, options.backends)
+    except UnsupportedError:  # it has a layer class of the user's own, so it is never stored, or shared
+        body = f"unique {time.monotonic_ns()} {id(layer)}"
+    return PlannedStage(planned, pause, loop_body=body)
+
+
+class Executable(Locked):
     """A network without state. `network` is called whenever a new plan is needed."""
 
-    def __init__(self, network: Callable[[], Graph], inputs: Mapping[str, TensorInfo], options: Options) -> None:
+    def __init__(
+        self,
+        network: Callable[[], Graph],
+        inputs: Mapping[str, TensorInfo | Tensor],
+        options: Options,
+        store: PlanStore | None = None,
+        scope: tuple[str, ...] = (),
+    ) -> None:
+        """An input that is given as a tensor is that constant. `scope` names the loop bodies that this lies in."""
+        super().__init__()
         self.network = network
         self.inputs = inputs
         self.options = options
+        self._variables = {name: x for name, x in inputs.items() if isinstance(x, TensorInfo)}
+        self._store = store or PlanStore()
+        self._scope = scope
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
-        self._planned_positions: set[int] = set()
-        self._loops: dict[Graph, Executable] = {}
-        self._depth = 0
-        self._planning = threading.RLock()
+        self._first_at: dict[str, str] = {}
+        self._loops: WeakValueDictionary[str, Executable] = WeakValueDictionary()
 
     def first_stage(self, shapes: tuple[tuple[int, ...], ...]) -> Stage:
         """The stage that takes inputs of these shapes."""
-
-        def progress() -> Progress:
-            from armlet.stages import start
-
-            infos = {name: x.replace(shape=shape) for (name, x), shape in zip(self.inputs.items(), shapes, strict=True)}
-            return start(self.network(), infos)
-
-        return self._stage(shapes, progress)
+        if stage := self._known(shapes):
+            return stage
+        infos = {name: x.replace(shape=shape) for (name, x), shape in zip(self._variables.items(), shapes, strict=True)}
+        for name, info in infos.items():
+            self.options.limits.check("tensor_bytes", info.nbytes, f"the size in bytes of the input {name!r}")
+        live = {i: x if isinstance(x, Tensor) else name for i, (name, x) in enumerate(self.inputs.items())}
+        return self._add(shapes, Progress(0, live, infos))
 
     def stages(self) -> list[Stage]:
         return list(self._stages.values())
 
+    def optimized_graph(self, stage: Stage) -> Graph:
+        from armlet.stages import trace
+
+        return optimized(trace(self.network(), stage.start, self.options.limits).graph, self.options)
+
     def run(
-        self, inputs: Arrays, into: Arrays | None = None, observer: Observer | None = None
+        self, arrays: Arrays, into: Arrays | None = None, observer: Observer | None = None
     ) -> tuple[Arrays, list[Stage]]:
-        """The outputs, and the stages that led to them."""
-        stage = self.first_stage(tuple([inputs[name].shape for name in self.inputs]))
-        path, arrays = [stage], inputs
-        while stage.trace:
-            arrays = {**arrays, **stage.plan.run(arrays, None, observer)}
-            stage = self._next_stage(stage, stage.trace, arrays)
+        """The outputs, and the stages that led to them. `arrays` gains what those before the last computed."""
+        stage = self.first_stage(tuple([arrays[name].shape for name in self._variables]))
+        path = [stage]
+        while stage.pause:
+            arrays.update(stage.plan.run(arrays, None, observer))
+            stage = self._next_stage(stage, stage.pause, arrays, observer)
             path.append(stage)
         return stage.plan.run(arrays, into, observer), path
 
-    def _next_stage(self, stage: Stage, trace: Trace, arrays: Arrays) -> Stage:
-        question, before = trace.question, trace.progress
-        assert question is not None and before is not None
-        subjects = [arrays[name] for name in trace.subjects]
+    def _next_stage(self, stage: Stage, pause: Pause, arrays: Arrays, observer: Observer | None) -> Stage:
+        question, before = pause.question, pause.progress
+        subjects = [arrays[name] for name in pause.subjects]
         if isinstance(question, Tensor):
-            value, info = subjects[0], question.info
-            return self._stage(
-                (stage, value.tobytes()),
-                lambda: replace(before, answers=[*before.answers, [Tensor(info, value.copy())]]),
+            key: Hashable = stage.name, subjects[0].tobytes()
+            return self._known(key) or self._add(
+                key, replace(before, answers=[*before.answers, [Tensor(question.info, subjects[0].copy())]])
             )
         assert stage.dynamic is not None
+        start = time.perf_counter()
         results = stage.dynamic(subjects)
+        if observer and observer.events is not None:
+            backend = "runtime" if isinstance(question.op, ops.Loop) else stage.placement[-1].backend
+            observer.events.append(
+                Event(question.op.kind, (question.name,), backend, start, time.perf_counter() - start)
+            )
+        if observer and observer.callback:
+            observer.callback(question, results)
         names = [f"\0answer {before.position}.{len(before.answers)}.{i}" for i in range(len(results))]
         arrays.update(zip(names, results, strict=True))
+        key = stage.name, *[(result.shape, result.dtype.char) for result in results]
+        if known := self._known(key):
+            return known
+        infos = {
+            name: TensorInfo(result.shape, result.dtype, tensor.quantization)
+            for name, result, tensor in zip(names, results, question.outputs, strict=True)
+        }
+        return self._add(key, replace(before, infos=before.infos | infos, answers=[*before.answers, list(names)]))
 
-        def progress() -> Progress:
-            infos = {
-                name: TensorInfo(result.shape, result.dtype, tensor.quantization)
-                for name, result, tensor in zip(names, results, question.outputs, strict=True)
-            }
-            return replace(before, infos=before.infos | infos, answers=[*before.answers, list(names)])
-
-        return self._stage((stage, *[result.shape for result in results]), progress)
-
-    def _stage(self, key: Hashable, progress: Callable[[], Progress]) -> Stage:
+    def _known(self, key: Hashable) -> Stage | None:
         try:
             self._stages.move_to_end(key)
             return self._stages[key]
         except KeyError:
-            pass
-        with self._planning:
-            stage = self._stages.get(key) or self._plan_stage(progress())
+            return None
+
+    def _add(self, key: Hashable, progress: Progress) -> Stage:
+        with self.lock:
+            stage = self._stages.get(key) or self._create(key, progress)
             self._stages[key] = stage
             # Every stage of one call must fit, however many there are.
-            while len(self._stages) > CACHED_PLANS + len(self._planned_positions):
+            needed = len(self._first_at)
+            while len(self._stages) > CACHED_PLANS + needed or (
+                len(self._stages) > needed and sum(x.plan.arena_bytes for x in self.stages()) > CACHED_ARENA_BYTES
+            ):
                 self._stages.popitem(last=False)
             return stage
 
-    def _plan_stage(self, progress: Progress) -> Stage:
-        from armlet.assignment import place
-        from armlet.stages import trace
-
+    def _create(self, key: Hashable, progress: Progress) -> Stage:
+        name = cache.digest(repr((self._scope, key)).encode()).hex()
+        position = repr((self._scope, progress.position, len(progress.answers)))
         # Most programs only ever bring one size, so the first gets code of its own. All the others share theirs.
-        position = hash((progress.position, len(progress.answers)))
-        options = replace(self.options, any_size=self.options.any_size or position in self._planned_positions)
-        traced = trace(self.network(), progress, options.limits)
-        plan = Plan(plan_graph(traced.graph, options), options)
-        self._planned_positions.add(position)
-        stage = Stage(plan, placement=plan.planned.placement)
-        if traced.question is not None:
-            stage.trace = replace(traced, graph=plan.planned.graph)
-        if isinstance(layer := traced.question, Layer):
-            if isinstance(layer.op, ops.Loop):
-                stage.dynamic = self._loop(layer)
+        options = replace(self.options, any_size=self.options.any_size or self._first_at.get(position, name) != name)
+        planned = self._store.fetch(name, position, options, lambda each: plan_stage(self.network(), progress, each))
+        dynamic = None
+        if planned.pause and isinstance(layer := planned.pause.question, Layer):
+            if planned.dynamic:
+                dynamic = _dynamic_workload(layer, planned.dynamic.backend, options)
             else:
-                (placement,) = place([layer], options)
-                stage.dynamic = _dynamic_workload(layer, placement.backend, options)
-                stage.placement += (placement,)
+                dynamic = self._loop(layer, planned.loop_body)
+        stage = Stage(name, progress, Plan(planned.planned, options), planned.placement, planned.pause, dynamic)
+        self._first_at.setdefault(position, name)
         return stage
 
-    def _loop(self, layer: Layer) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
+    def _loop(self, layer: Layer, body_name: str) -> DynamicCall:
         op, limits = layer.op, self.options.limits
         assert isinstance(op, ops.Loop)
-        infos = {name: x.info for name, x in zip(op.body.inputs, layer.inputs[1:], strict=True)}
-        body = self._loops.setdefault(op.body, Executable(lambda: op.body, infos, self.options))
-        body._depth = self._depth + 1
-        limits.check("nesting", body._depth, "the nesting of loops")
+        limits.check("nesting", len(self._scope) + 1, "the nesting of loops")
+        # Captured constants stay constant in the body, so that they are folded and packed once.
+        inputs: dict[str, TensorInfo | Tensor] = {
+            name: x if i >= op.carried and x.value is not None else x.info
+            for i, (name, x) in enumerate(zip(op.body.inputs, layer.inputs[1:], strict=True))
+        }
+        scope = (*self._scope, body_name)
+        body = self._loops.setdefault(body_name, Executable(lambda: op.body, inputs, self.options, self._store, scope))
 
         def trip(arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
-            for array, info in zip(arguments, infos.values(), strict=True):
-                expect(array.dtype == info.dtype, f"a carried value that stays {info.dtype}", array.dtype)
-            return list(body.run(dict(zip(infos, arguments, strict=True)))[0].values())
+            for array, x in zip(arguments, inputs.values(), strict=True):
+                if array.dtype != x.dtype:
+                    expect(False, f"a carried value that stays {x.dtype}", array.dtype)
+            return list(body.run(dict(zip(inputs, arguments, strict=True)))[0].values())
 
-        def run(inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        def run(variables: Sequence[np.ndarray]) -> list[np.ndarray]:
+            given = iter(variables)
+            arrays = [next(given) if x.value is None else x.value for x in layer.inputs]
+            arrays[: 1 + op.carried] = [np.require(x, requirements="CA") for x in arrays[: 1 + op.carried]]
             with in_layer(layer.name, op.kind):
-                return op.run(inputs, trip, limits)
+                return op.run(arrays, trip, limits)
 
         return run
 
 
-def _dynamic_workload(
-    layer: Layer, backend: str, options: Options
-) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]]:
-    inputs, outputs = ([TensorHandle(x.info) for x in side] for side in (layer.inputs, layer.outputs))
+def _dynamic_workload(layer: Layer, backend: str, options: Options) -> DynamicCall:
+    inputs = [TensorHandle.of(x) for x in layer.inputs]
+    outputs = [TensorHandle(x.info) for x in layer.outputs]
+    variables = [handle for handle in inputs if not handle.constant]
     factory = get_backend(backend).create_workload_factory(options)
     workload = factory.create_workload(QueueDescriptor(layer.op, inputs, outputs, layer.name))
 
     def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        memory = WorkingMemory(dict(zip(inputs, arrays, strict=True)))
+        memory = WorkingMemory(dict(zip(variables, arrays, strict=True)))
         workload.execute_async(memory)
         return [memory[handle] for handle in outputs]
 
@@ -193,6 +257,7 @@ class GraphWorkload(Workload):
         self._executable.first_stage(tuple(info.shape for info in infos.values()))
 
     def execute_async(self, working_memory: WorkingMemory) -> None:
-        results, _ = self._executable.run({name: working_memory[handle] for name, handle in self._inputs.items()})
+        arrays = {name: np.require(working_memory[x], requirements="CA") for name, x in self._inputs.items()}
+        results, _ = self._executable.run(arrays)
         for handle, result in zip(self.descriptor.outputs, results.values(), strict=True):
             working_memory.write(handle, result)

@@ -1,11 +1,16 @@
 """Placing buffers in one arena, so that those which are never live together share memory."""
 
-from collections.abc import Hashable, Mapping
+import heapq
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 ALIGNMENT = 64
+
+_MOST_TO_FIT = 2048  # fitting each buffer among all the others takes quadratic time
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -21,8 +26,19 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def peak_bytes(lifetimes: Iterable[Lifetime]) -> int:
+    """The most that is live at one step, which no arena can be smaller than."""
+    changes: defaultdict[int, int] = defaultdict(int)
+    for nbytes, first, last in lifetimes:
+        changes[first] += nbytes
+        changes[last + 1] -= nbytes
+    return max(accumulate(changes[step] for step in sorted(changes)), default=0)
+
+
 def plan_arena(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
     """Each buffer's offset, and the arena's size. The largest goes first, at the lowest offset that is free."""
+    if len(lifetimes) > _MOST_TO_FIT:
+        return _reuse_by_size(lifetimes)
     keys = sorted(lifetimes, key=lambda key: -lifetimes[key].nbytes)
     firsts, lasts, starts, ends = np.zeros((4, len(keys)), np.int64)
     for placed, key in enumerate(keys):
@@ -34,6 +50,28 @@ def plan_arena(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
         offset = int(free_from[fits.argmax()])
         firsts[placed], lasts[placed], starts[placed], ends[placed] = first, last, offset, offset + aligned(nbytes)
     return dict(zip(keys, starts.tolist(), strict=True)), int(ends.max(initial=0))
+
+
+def _reuse_by_size(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], int]:
+    """In order of time, each buffer takes the place of a dead one of about its size."""
+    offsets, end = {}, 0
+    places: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)  # by size, a heap of (last use, offset)
+    for key in sorted(lifetimes, key=lambda key: lifetimes[key].first):
+        nbytes, first, last = lifetimes[key]
+        step = max(ALIGNMENT, 1 << nbytes.bit_length() >> 3)
+        size = -(-nbytes // step) * step
+        if places[size] and places[size][0][0] < first:
+            offsets[key] = heapq.heappop(places[size])[1]
+        else:
+            offsets[key], end = end, end + size
+        heapq.heappush(places[size], (last, offsets[key]))
+    return offsets, end
+
+
+def aligned_copy(data: memoryview) -> np.ndarray:
+    copy = allocate(len(data))
+    copy[:] = np.frombuffer(data, np.uint8)
+    return copy
 
 
 def allocate(nbytes: int) -> np.ndarray:

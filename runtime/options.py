@@ -6,14 +6,25 @@ from dataclasses import dataclass
 from armlet.errors import LimitError, OptionError
 
 
+def _require_count(name: str, value: int, least: int = 1) -> None:
+    if not hasattr(value, "__index__") or value < least:
+        raise OptionError(f"expected {name} to be an integer of at least {least}, got {value!r}")
+
+
 @dataclass(frozen=True)
 class Limits:
     """Sizes past which a model is refused before anything is allocated."""
 
     tensor_bytes: int = 4 << 30
+    arena_bytes: int = 8 << 30
+    """The tensors that one call holds at a time."""
     layers: int = 200_000
     nesting: int = 32
     loop_trips: int = 1_000_000
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            _require_count(f"the limit {name}", value, least=0)
 
     def check(self, limit: str, amount: int, what: str) -> None:
         allowed = getattr(self, limit)
@@ -37,13 +48,30 @@ class Options:
     def __post_init__(self) -> None:
         if not self.backends:
             raise OptionError("expected at least one backend, got none")
-        if self.threads is not None and (not hasattr(self.threads, "__index__") or self.threads < 1):
-            raise OptionError(f"expected threads to be a positive integer or None, got {self.threads!r}")
+        if self.threads is not None:
+            _require_count("threads", self.threads)
+        if not isinstance(self.target, str | None):
+            raise OptionError(f"expected target to be a name or None, got {self.target!r}")
+        if not isinstance(self.limits, Limits):
+            raise OptionError(f"expected limits to be an armlet.Limits, got {self.limits!r}")
 
     @property
     def thread_count(self) -> int:
         """Threads beyond the CPUs in the affinity mask would only wait for each other."""
         return min(self.threads or usable_cpus(), usable_cpus())
+
+
+@dataclass(frozen=True)
+class QueueOptions:
+    size: int = 64
+    """How many calls may wait."""
+    workers: int | None = None
+    """How many calls run at once. None means as many as there are CPUs for, or one if the model has state."""
+
+    def __post_init__(self) -> None:
+        _require_count("queue_size", self.size)
+        if self.workers is not None:
+            _require_count("workers", self.workers)
 
 
 def usable_cpus() -> int:

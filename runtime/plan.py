@@ -1,15 +1,18 @@
 """Running a graph whose shapes and backends are settled."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
 
 import numpy as np
 
+from armlet.errors import InputError
 from armlet.graph import Graph, Layer, Tensor
 from armlet.memory import Lifetime, allocate, plan_arena
 from armlet.options import Options
 from armlet.profiling import Event, Placement
 from armlet.registry import get_backend
+from armlet.tensor import TensorInfo
 from armlet.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload
 
 Arrays = dict[str, np.ndarray]
@@ -24,6 +27,44 @@ class PlannedGraph:
     placement: tuple[Placement, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """How far tracing has come. A name stands for an array that an earlier stage left, and a tensor is a constant."""
+
+    position: int
+    live: Mapping[int, str | Tensor]
+    """The network's tensors that are still needed, counted through its inputs and then each layer's outputs."""
+    infos: dict[str, TensorInfo]
+    answers: list[list[str | Tensor]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False)
+class Pause:
+    """What a stage leaves open."""
+
+    question: Tensor | Layer
+    """The tensor whose value is needed next, or the dynamic layer to run next."""
+    subjects: tuple[str, ...]
+    """The names among the arrays of that tensor, or of that layer's inputs that are not constant."""
+    progress: Progress
+
+
+@dataclass(frozen=True, eq=False)
+class PlannedStage:
+    """Plain data: all that is needed to run one stage and to choose the next."""
+
+    planned: PlannedGraph
+    pause: Pause | None
+    dynamic: Placement | None = None
+    """Where the layer that it pauses at runs, unless that is a loop."""
+    loop_body: str = ""
+    """A name for that loop's body, which stages for other sizes share, and with it the body's plans."""
+
+    @property
+    def placement(self) -> tuple[Placement, ...]:
+        return (*self.planned.placement, self.dynamic) if self.dynamic else self.planned.placement
+
+
 @dataclass
 class Observer:
     """Watches one call."""
@@ -32,6 +73,16 @@ class Observer:
     """Gains an event for each workload."""
     callback: Callable[[Layer, list[np.ndarray]], None] | None = None
     """Sees each layer's outputs, which are only valid until it returns."""
+
+
+def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
+    """The layers between which each intermediate tensor must be kept."""
+    returned = set(graph.outputs.values())
+    spans: dict[Tensor, Lifetime] = {}
+    for step, layer in enumerate(graph.layers):
+        spans.update({x: Lifetime(x.info.nbytes, step, step) for x in layer.outputs if x not in returned})
+        spans.update({x: spans[x]._replace(last=step) for x in layer.inputs if x in spans})
+    return spans
 
 
 class Plan:
@@ -44,7 +95,7 @@ class Plan:
 
         def handle(tensor: Tensor) -> TensorHandle:
             if tensor not in handles:
-                handles[tensor] = TensorHandle(tensor.info, tensor.value, constant=tensor.value is not None)
+                handles[tensor] = TensorHandle.of(tensor)
             return handles[tensor]
 
         factories = {name: get_backend(name).create_workload_factory(options) for name in set(planned.backends)}
@@ -54,34 +105,53 @@ class Plan:
             )
             for layer, backend in zip(graph.layers, planned.backends, strict=True)
         ]
-        self._inputs = {name: handle(tensor) for name, tensor in graph.inputs.items()}
+        used = {*handles, *graph.outputs.values()}
+        self.inputs = {name: handle(tensor) for name, tensor in graph.inputs.items() if tensor in used}
+        """The inputs that are read. `direct` takes these and no others."""
         self._outputs = {name: handle(tensor) for name, tensor in graph.outputs.items()}
-        returned = set(graph.outputs.values())
-        lifetimes: dict[TensorHandle, Lifetime] = {}
-        for step, layer in enumerate(graph.layers):
-            for tensor in layer.outputs:
-                if tensor not in returned:
-                    lifetimes[handles[tensor]] = Lifetime(tensor.info.nbytes, step, step)
-            for used in map(handle, layer.inputs):
-                if used in lifetimes:
-                    lifetimes[used] = lifetimes[used]._replace(last=step)
-        self._offsets, self.arena_bytes = plan_arena(lifetimes)
-        self._computed = {handles[tensor] for layer in graph.layers for tensor in layer.outputs if tensor in returned}
+        computed = {handles[tensor] for layer in graph.layers for tensor in layer.outputs}
+        self._owners = {handle: name for name, handle in reversed(self._outputs.items()) if handle in computed}
+        """The output that a layer writes each result to. Any other output is a copy."""
+        self._offsets, self._own_arena_bytes = plan_arena({handles[x]: span for x, span in lifetimes(graph).items()})
+        inner = sum(getattr(layer.op, "arena_bytes", 0) for layer in graph.layers)
+        self.arena_bytes = self._own_arena_bytes + inner
+        options.limits.check("arena_bytes", self.arena_bytes, "the working memory of one call, in bytes,")
         self._idle: list[WorkingMemory] = []
         self.direct = self._direct_call()
 
+    @property
+    def weight_bytes(self) -> int:
+        layers = self.planned.graph.layers
+        constants = [x.value for x in {x for layer in layers for x in layer.inputs}]
+        return _array_bytes([constants, [layer.op for layer in layers]])
+
     def _direct_call(self) -> DirectCall | None:
-        graph = self.planned.graph
-        if len(graph.layers) != 1:
+        if len(self.workloads) != 1:
             return None
-        (layer,) = graph.layers
-        names = {tensor: name for name, tensor in graph.inputs.items()}
-        if {*layer.inputs} != {*names} or layer.outputs != tuple(graph.outputs.values()):
+        descriptor, owners, outputs = self.workloads[0].descriptor, self._owners, self._outputs
+        names = {handle: name for name, handle in self.inputs.items()}
+        known = all(handle in owners or handle.constant for handle in outputs.values())
+        if not known or [*descriptor.inputs] != [*dict.fromkeys(descriptor.inputs)] or {*descriptor.inputs} != {*names}:
             return None
-        return self.workloads[0].direct_call([names[x] for x in layer.inputs], list(graph.outputs))
+        if {*descriptor.outputs} != {*owners}:
+            return None
+        written = [owners[handle] for handle in descriptor.outputs]
+        direct = self.workloads[0].direct_call([names[handle] for handle in descriptor.inputs], written)
+        if direct is None or written == list(outputs):
+            return direct
+        layout = [(name, owners.get(handle), handle) for name, handle in outputs.items()]
+
+        def with_copies(inputs: Any) -> Arrays | None:
+            results = direct(inputs)
+            return results and {
+                name: results[name] if owner == name else (handle.array if owner is None else results[owner]).copy()
+                for name, owner, handle in layout
+            }
+
+        return with_copies
 
     def _new_memory(self) -> WorkingMemory:
-        arena = allocate(self.arena_bytes)
+        arena = allocate(self._own_arena_bytes)
         return WorkingMemory(
             {h: np.ndarray(h.info.shape, h.info.dtype, arena, offset) for h, offset in self._offsets.items()}
         )
@@ -89,31 +159,34 @@ class Plan:
     def run(
         self, inputs: Mapping[str, np.ndarray], into: Arrays | None = None, observer: Observer | None = None
     ) -> Arrays:
-        """The outputs, in fresh arrays or those of `into`."""
-        if self.direct and not into and not observer and (outputs := self.direct(inputs)):
+        """The outputs, in fresh arrays or those of `into`, which must not overlap the inputs."""
+        if self.direct and not into and not observer and (outputs := self.direct({x: inputs[x] for x in self.inputs})):
             return outputs
+        into = into or {}
+        for name, array in into.items():
+            info = self._outputs[name].info
+            if (array.shape, array.dtype) != (info.shape, info.dtype):
+                raise InputError(f"output {name!r}: expected an array of {info}, got {array.dtype}{list(array.shape)}")
         try:
             memory = self._idle.pop()
         except IndexError:
             memory = self._new_memory()
-        into = into or {}
-        for name, handle in self._inputs.items():
+        for name, handle in self.inputs.items():
             memory[handle] = inputs[name]
-        owners = {handle: name for name, handle in self._outputs.items() if handle in self._computed}
-        for handle, name in owners.items():
+        for handle, name in self._owners.items():
             if name in into:
                 memory[handle] = into[name]
         self._execute(memory, observer)
         outputs = {}
         for name, handle in self._outputs.items():
-            if owners.get(handle) == name:
+            if self._owners.get(handle) == name:
                 outputs[name] = memory[handle]
             elif name in into:
-                outputs[name] = handle.checked(into[name])
+                outputs[name] = into[name]
                 outputs[name][...] = memory[handle]
             else:  # an input, a constant or a second name: the caller still gets an array of its own
                 outputs[name] = np.array(memory[handle], order="C")
-        for handle in (*self._inputs.values(), *owners):
+        for handle in (*self.inputs.values(), *self._owners):
             memory.arrays.pop(handle, None)
         self._idle.append(memory)
         return outputs
@@ -128,3 +201,14 @@ class Plan:
                 workload.execute_async(memory)
             if observer and observer.callback:
                 observer.callback(layer, [memory[handle] for handle in workload.descriptor.outputs])
+
+
+def _array_bytes(value: Any) -> int:
+    """The size of the arrays anywhere in some plain data."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if is_dataclass(value):
+        value = [getattr(value, each.name) for each in fields(value)]
+    if isinstance(value, dict):
+        value = list(value.values())
+    return sum(map(_array_bytes, value)) if isinstance(value, list | tuple) else 0

@@ -5,37 +5,24 @@ Most networks become one stage. Where a shape depends on data, the stage ends, a
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from armlet.errors import UnsupportedError, unsupported_operators
+from armlet.errors import UnsupportedError, in_layer, malformed, unsupported_operators
 from armlet.graph import Graph, Layer, Tensor
 from armlet.options import Limits
+from armlet.plan import Pause, Progress
 from armlet.tensor import TensorInfo
 from armlet.tracer import NeedsData, Tracer, resolve
 
 
 @dataclass(frozen=True)
-class Progress:
-    """How far tracing has come. A name stands for an array that an earlier stage left, and a tensor is a constant."""
-
-    position: int
-    live: dict[Tensor, str | Tensor]
-    infos: dict[str, TensorInfo]
-    answers: list[list[str | Tensor]] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Trace:
     graph: Graph
-    question: Tensor | Layer | None = None
-    """The tensor whose value is needed next, or the dynamic layer to run next. None in the last stage."""
-    subjects: tuple[str, ...] = ()
-    """The names of that tensor, or of that layer's inputs, among the arrays."""
-    progress: Progress | None = None
+    pause: Pause | None = None
 
 
 def start(network: Graph, infos: dict[str, TensorInfo]) -> Progress:
-    return Progress(0, {tensor: name for name, tensor in network.inputs.items()}, infos)
+    return Progress(0, dict(enumerate(network.inputs)), infos)
 
 
 def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
@@ -46,9 +33,11 @@ def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
     def restored(entry: str | Tensor) -> Tensor:
         return net.inputs[entry] if isinstance(entry, str) else entry
 
-    traced = {tensor: restored(entry) for tensor, entry in progress.live.items()}
+    sources = _numbered(network, progress.position)
+    traced = {sources[number]: restored(entry) for number, entry in progress.live.items()}
     answers = [[restored(entry) for entry in answer] for answer in progress.answers]
-    refusals, unknown = [], set()
+    refusals: list[tuple[str, str, str]] = []
+    unknown: set[Tensor] = set()
     for position in range(progress.position, len(network.layers)):
         layer = network.layers[position]
         net.answers = list(answers)
@@ -56,7 +45,8 @@ def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
             unknown.update(layer.outputs)
             continue
         try:
-            net.replay(layer, traced)
+            with in_layer(layer.name, str(layer.op.kind)), malformed("the layer"):
+                net.replay(layer, traced)
         except UnsupportedError as error:
             refusals.append((layer.op.kind, layer.name, str(error).split("): ", 1)[-1]))
             unknown.update(layer.outputs)
@@ -69,6 +59,11 @@ def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
         raise unsupported_operators(refusals)
     net.outputs = {name: resolve(tensor, traced) for name, tensor in network.outputs.items()}
     return Trace(_trimmed(net))
+
+
+def _numbered(network: Graph, position: int) -> list[Tensor]:
+    """The tensors that are defined before a layer, in the order that `Progress` counts them."""
+    return [*network.inputs.values(), *(x for layer in network.layers[:position] for x in layer.outputs)]
 
 
 def _pause(
@@ -93,10 +88,11 @@ def _pause(
         return keep(tensor) if tensor.value is None else tensor
 
     needed = {*network.outputs.values(), *(x for layer in network.layers[position:] for x in layer.inputs)}
-    live = {source: saved(tensor) for source, tensor in traced.items() if source in needed}
+    live = {i: saved(traced[x]) for i, x in enumerate(_numbered(network, position)) if x in needed and x in traced}
     progress = Progress(position, live, infos, [[saved(x) for x in answer] for answer in answers])
-    subjects = tuple(map(keep, question.inputs if isinstance(question, Layer) else [question]))
-    return Trace(_trimmed(net), question, subjects, progress)
+    subjects = [x for x in question.inputs if x.value is None] if isinstance(question, Layer) else [question]
+    pause = Pause(question, tuple(map(keep, subjects)), progress)
+    return Trace(_trimmed(net), pause)
 
 
 def _trimmed(net: Graph) -> Graph:

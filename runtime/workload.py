@@ -13,7 +13,7 @@ import numpy as np
 from armlet import ops
 from armlet.errors import InputError, UnsupportedError, expect, in_layer
 from armlet.graph import Layer, Tensor
-from armlet.ops.base import Composite, Op
+from armlet.ops.base import Composite, Dynamic, Op
 from armlet.options import Options
 from armlet.profiling import Event
 from armlet.tensor import Quantization, TensorInfo
@@ -32,6 +32,11 @@ class TensorHandle:
         self.constant = constant
         """A constant's data may be packed when a workload is created, so later changes to it are not seen."""
         self._array = None if array is None else self.checked(array)
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> TensorHandle:
+        """A handle for a graph's tensor, which holds its value if it is a constant."""
+        return cls(tensor.info) if tensor.value is None else cls(tensor.info, np.asarray(tensor.value), constant=True)
 
     @classmethod
     def wrap(cls, array: np.ndarray, quantization: Quantization | None = None, constant: bool = False) -> TensorHandle:
@@ -132,13 +137,18 @@ class WorkingMemory:
 class Workload(ABC):
     def __init__(self, descriptor: QueueDescriptor) -> None:
         self.descriptor = descriptor
-        self._own_memory = WorkingMemory()
+        self._own_scratch: Any = None
 
     def execute(self) -> None:
         """Run on the descriptor's own handles."""
-        memory, outputs = self._own_memory, self.descriptor.outputs
-        memory.arrays = {handle: handle.array for handle in outputs if not handle.info.is_open}
+        outputs = self.descriptor.outputs
+        memory = WorkingMemory({handle: handle.array for handle in outputs if not handle.info.is_open})
+        # Only the scratch is kept: the memory names this workload, and a cycle would delay freeing its weights.
+        scratch, self._own_scratch = self._own_scratch, None
+        if scratch is not None:
+            memory.scratch[self] = scratch
         self.execute_async(memory)
+        self._own_scratch = memory.scratch.get(self)
         for handle in outputs:
             handle._array = memory[handle]
 
@@ -172,7 +182,8 @@ class WorkloadFactory(ABC):
     def create_workload(self, descriptor: QueueDescriptor) -> Workload:
         """Validate the descriptor and make it runnable, or raise an `ArmletError` that says why not."""
         descriptor.validate()
-        if isinstance(descriptor.op, Composite | ops.Loop):
+        op = descriptor.op
+        if isinstance(op, Composite) or (isinstance(op, Dynamic) and isinstance(op, ops.Loop)):
             from armlet.executable import GraphWorkload
 
             return GraphWorkload(descriptor, self.backend.name, self.options)

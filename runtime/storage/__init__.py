@@ -1,0 +1,1 @@
+"""Networks and plans on disk: the .armlet format, which the compile cache uses too. See docs/deploying.md."""

@@ -1,0 +1,22 @@
+"""Which armlet this is, to the byte, so that plans made by any other are never used."""
+
+import functools
+import os
+from importlib import import_module
+
+import armlet
+from armlet import cache
+
+
+@functools.cache
+def build_digest() -> str:
+    """A digest of the source of the runtime and the built-in backends, however they are installed."""
+    parts = [armlet.__version__.encode()]
+    for package in ("armlet", "armlet.backends"):
+        for folder, subfolders, names in os.walk(os.path.dirname(import_module(package).__file__ or "")):
+            subfolders[:] = sorted(set(subfolders) - {"backends", "tools", "__pycache__"})
+            for name in sorted(names):
+                if name.endswith(".py"):
+                    with open(os.path.join(folder, name), "rb", 0) as file:
+                        parts += name.encode(), file.readall()
+    return cache.digest(*parts).hex()

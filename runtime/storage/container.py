@@ -1,0 +1,91 @@
+"""The .armlet file layout: a header, an index, and blobs that are named by the digest of their bytes."""
+
+from __future__ import annotations
+
+import json
+import mmap
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from armlet import cache
+from armlet.cache import Buffer
+from armlet.errors import ModelError, UnsupportedError, expect
+from armlet.memory import ALIGNMENT, aligned, aligned_copy
+
+MAGIC = b"\x89ARMLET\n"
+VERSION = 1
+HEADER = struct.Struct("<8sIIQQ32x")  # magic, version, CRC-32 of all that follows, file size, index size
+
+Blobs = Mapping[str, memoryview]
+
+
+def pack(sections: Mapping[str, str], blobs: Blobs) -> list[Buffer]:
+    """The pieces of a container. `sections` names the blobs from which readers start."""
+    places, body, offset = {}, list[Buffer](), 0
+    for name, blob in blobs.items():
+        places[name] = offset, len(blob)
+        body += blob, bytes(aligned(len(blob)) - len(blob))
+        offset += aligned(len(blob))
+    index = json.dumps({"sections": sections, "blobs": places}, separators=(",", ":")).encode()
+    # The spare line at the end lets a vector load that starts in the last blob stay within the mapping.
+    pieces = [index.ljust(aligned(len(index))), *body, bytes(ALIGNMENT)]
+    checksum = 0
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    return [HEADER.pack(MAGIC, VERSION, checksum, HEADER.size + sum(map(len, pieces)), len(index)), *pieces]
+
+
+def read_header(head: Buffer, size: int) -> tuple[int, int]:
+    """The checksum and the index's size, from the first bytes of a container of `size` bytes."""
+    expect(len(head) >= HEADER.size, f"a header of {HEADER.size} bytes", f"{len(head)}: the file is truncated")
+    magic, version, checksum, whole, index_size = HEADER.unpack_from(head)
+    expect(magic == MAGIC, "a file that `armlet compile` wrote", f"one that starts with {magic!r}")
+    if version != VERSION:
+        raise UnsupportedError(f"expected version {VERSION} of the .armlet format, got {version}: upgrade armlet")
+    expect(size == whole, f"{whole:,} bytes", f"{size:,}: the file is {'truncated' if size < whole else 'damaged'}")
+    expect(index_size <= size - HEADER.size, "an index within the file", f"one of {index_size:,} bytes")
+    return checksum, index_size
+
+
+class Container(Blobs):
+    """Blobs by name, as views of the data. Whoever supplies the data has checked its checksum."""
+
+    def __init__(self, data: memoryview) -> None:
+        if np.frombuffer(data, np.uint8).ctypes.data % ALIGNMENT:
+            data = aligned_copy(data).data
+        self.data = data
+        _, index_size = read_header(data, len(data))
+        self.identity = cache.digest(data[: HEADER.size + index_size]).hex()
+        """Stands for the whole content, since the index lists every blob's digest."""
+        self._body = data[HEADER.size + aligned(index_size) :]
+        try:
+            index = json.loads(bytes(data[HEADER.size : HEADER.size + index_size]))
+            self.sections: dict[str, str] = {name: str(blob) for name, blob in index["sections"].items()}
+            self._places = {name: (int(start), int(size)) for name, (start, size) in index["blobs"].items()}
+        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+            raise ModelError(f"the file's index is malformed: {error!r}") from error
+
+    @classmethod
+    def cached(cls, key: str) -> Container | None:
+        data = cache.read(key)
+        return None if data is None else cls(data)
+
+    def __getitem__(self, name: str) -> memoryview:
+        start, size = self._places[name]
+        within = 0 <= start <= start + size <= len(self._body) and start % ALIGNMENT == 0
+        expect(within, "an aligned blob within the file", f"{size:,} bytes at {start:,}")
+        return self._body[start : start + size]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def release_pages(self) -> None:
+        """Take a mapping out of resident memory. Pages that are needed again come back from the file."""
+        if isinstance(self.data.obj, mmap.mmap):
+            self.data.obj.madvise(mmap.MADV_DONTNEED)

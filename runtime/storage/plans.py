@@ -1,0 +1,163 @@
+"""Where a model's plans come from: its .armlet file, the compile cache, or the planner."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from armlet import cache
+from armlet.backend import Precompiled
+from armlet.errors import ArmletError, UnsupportedError
+from armlet.memory import aligned_copy
+from armlet.options import Options
+from armlet.plan import PlannedStage
+from armlet.registry import get_backend
+from armlet.storage.build import build_digest
+from armlet.storage.codec import decode, encode
+from armlet.storage.container import Container, pack
+
+Planner = Callable[[Options], PlannedStage]
+
+_SHARE_FROM_BYTES = 1 << 16
+
+
+class PlanStore:
+    """Plans everything anew, and keeps one copy of the arrays that plans for different sizes have in common."""
+
+    def __init__(self) -> None:
+        self._arrays: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
+
+    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedStage:
+        """The stage called `key`. Stages with one `position` are the same layers at different sizes."""
+        return self._shared(planner(options), options)
+
+    def _shared(self, stage: PlannedStage, options: Options) -> PlannedStage:
+        for layer in stage.planned.graph.layers:
+            if options.any_size and isinstance(layer.op, Precompiled):
+                with suppress(UnsupportedError):
+                    blobs: dict[str, memoryview] = {}
+                    name = encode(layer.op, blobs, options.backends)
+                    layer.op = decode(name, {n: self._kept(n, blobs[n]) for n in blobs}, options.backends, code=True)
+        return stage
+
+    def _kept(self, name: str, blob: memoryview) -> memoryview:
+        array = self._arrays.get(name)
+        if array is None:
+            array = self._arrays[name] = aligned_copy(blob)
+        return array.data
+
+
+class StoredPlans(PlanStore):
+    """The plans of a network that lies in a container.
+
+    A new plan is written to the cache and mapped back, so a cold model holds no more memory than a warm one.
+    Its arrays go to an entry of their own, which the plans for other sizes refer to.
+    """
+
+    def __init__(self, source: Container, use_cache: bool) -> None:
+        super().__init__()
+        self._source = source
+        self._use_cache = use_cache
+        self._weights: dict[str, Container] = {}
+
+    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedStage:
+        try:
+            stage = self._shipped(key, options)
+            if stage or not self._use_cache:
+                return stage or super().fetch(key, position, options, planner)
+            entry = self._cache_key("plan", key, options)
+            stage = self._cached(entry, options)
+            if stage is None:
+                planned = planner(options)
+                with suppress(UnsupportedError):  # a backend's compiled form is not plain data
+                    self._store(entry, position, planned, options)
+                stage = self._cached(entry, options) or self._shared(planned, options)
+            return stage
+        finally:
+            self._source.release_pages()
+
+    def _shipped(self, key: str, options: Options) -> PlannedStage | None:
+        source = self._source
+        if f"plan {key}" not in source.sections or not options.optimize:
+            return None
+        build, asked, fingerprints = decode(source.sections[f"needs {key}"], source)
+        if build != build_digest() or asked != options.backends[: len(asked)]:
+            return None
+        for name, fingerprint in fingerprints.items():
+            backend = get_backend(name)
+            if not backend.can_run(fingerprint) or (options.target and backend.fingerprint(options) != fingerprint):
+                return None
+        return decode(source.sections[f"plan {key}"], source, asked, code=True)
+
+    def _cache_key(self, kind: str, name: str, options: Options) -> str:
+        fingerprint = get_backend(options.backends[0]).fingerprint(options)
+        versions = build_digest(), np.__version__
+        return repr((kind, name, self._source.identity, versions, replace(options, threads=None), fingerprint))
+
+    def _cached(self, key: str, options: Options) -> PlannedStage | None:
+        entry = Container.cached(key)
+        if entry is None:
+            return None
+        weights, fingerprints = decode(entry.sections["needs"], entry)
+        if any(get_backend(name).fingerprint(options) != stored for name, stored in fingerprints.items()):
+            return None
+        try:
+            return decode(entry.sections["plan"], self._with_weights(entry, weights), options.backends, code=True)
+        except ArmletError:  # its weights were evicted
+            return None
+
+    def _store(self, key: str, position: str, stage: PlannedStage, options: Options) -> None:
+        blobs: dict[str, memoryview] = {}
+        document = encode(stage, blobs, options.backends)
+        # The first size's packed weights often serve the code for any size too.
+        weights = [self._cache_key("weights", position, replace(options, any_size=False))]
+        weights += [self._cache_key("weights", position, options)] if options.any_size else []
+        for name in weights:
+            # Stored plans must refer to what is on disk now, which may not be what was mapped earlier.
+            current = Container.cached(name)
+            if name in self._weights and (current is None or current.identity != self._weights[name].identity):
+                del self._weights[name]
+
+        def missing() -> dict[str, memoryview]:
+            present = self._with_weights({}, weights)
+            return {name: blob for name, blob in blobs.items() if name not in present}
+
+        arrays = {name: blob for name, blob in missing().items() if name != document}
+        if weights[-1] not in self._weights and sum(map(len, arrays.values())) >= _SHARE_FROM_BYTES:
+            cache.write(weights[-1], pack({}, arrays))
+        own = missing()
+        used = [name for name in weights if not blobs.keys().isdisjoint(self._weights.get(name, ()))]
+        # The first backend's fingerprint is in the key. Others are not even imported unless a layer reached them.
+        fingerprints = {name: get_backend(name).fingerprint(options) for name in _asked(stage, options)[1:]}
+        cache.write(key, pack({"needs": encode((used, fingerprints), own), "plan": document}, own))
+
+    def _with_weights(self, entry: Any, keys: list[str]) -> ChainMap[str, memoryview]:
+        for key in keys:
+            if key not in self._weights and (container := Container.cached(key)):
+                self._weights[key] = container
+        found: list[Any] = [self._weights[key] for key in keys if key in self._weights]
+        return ChainMap(entry, *found, self._source)  # type: ignore[arg-type]
+
+
+def shipped_sections(key: str, stage: PlannedStage, options: Options, blobs: dict[str, memoryview]) -> dict[str, str]:
+    """A stage as a .armlet file holds it, with what a machine needs in order to use it."""
+    planned = stage.planned
+    layers = zip(planned.graph.layers, planned.backends, strict=True)
+    compilers = {backend for layer, backend in layers if isinstance(layer.op, Precompiled)}
+    fingerprints = {name: get_backend(name).fingerprint(options) for name in sorted(compilers)}
+    return {
+        f"needs {key}": encode((build_digest(), _asked(stage, options), fingerprints), blobs),
+        f"plan {key}": encode(stage, blobs, options.backends),
+    }
+
+
+def _asked(stage: PlannedStage, options: Options) -> tuple[str, ...]:
+    """The backends that had a say in a stage: those up to the last that took a layer."""
+    last = max((options.backends.index(entry.backend) for entry in stage.placement), default=0)
+    return options.backends[: last + 1]

@@ -1,0 +1,117 @@
+"""A model's network, kept out of resident memory until a new plan needs it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from armlet import cache
+from armlet.errors import UnsupportedError, expect, malformed
+from armlet.graph import Graph
+from armlet.storage.codec import decode, encode
+from armlet.storage.container import Container, pack
+from armlet.tensor import TensorInfo
+
+
+@dataclass(frozen=True, eq=False)
+class Interface:
+    """What a caller sees of a network."""
+
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+    states: tuple[TensorInfo, ...]
+    initial_state: tuple[np.ndarray, ...]
+    binding_names: bool
+    """Whether open axes of one name must agree. Exporters reuse names freely, so an imported model's need not."""
+
+    @classmethod
+    def of(cls, network: Graph) -> Interface:
+        return cls(
+            tuple(x.info.replace(name=name) for name, x in network.inputs.items()),
+            tuple(x.info.replace(name=name) for name, x in network.outputs.items()),
+            tuple(x.current.info.replace(name=name, shape=x.initial.shape) for name, x in network.states.items()),
+            tuple(np.asarray(x.initial, x.current.dtype, order="C") for x in network.states.values()),
+            not any(type(layer.op).__name__ == "Imported" for layer in network.layers),
+        )
+
+    def ports(self) -> list[list[tuple[str, TensorInfo]]]:
+        return [[(info.name, info) for info in infos] for infos in (self.inputs, self.outputs, self.states)]
+
+
+class Source:
+    """A network in memory, or in a container from which it is decoded on first use."""
+
+    def __init__(self, content: Graph | Container, backends: Sequence[str] = ()) -> None:
+        self._backends = backends
+        self._network: Graph | None = None
+        self.container: Container | None = None
+        if isinstance(content, Graph):
+            # A copy of the lists, since a builder may grow after it is loaded.
+            states = {name: replace(x) for name, x in content.states.items()}
+            self._network = Graph({**content.inputs}, {**content.outputs}, content.layers, states, content.metadata)
+            self._network = self._network.pruned()
+            self.interface = Interface.of(content)
+        else:
+            self.container = content
+            self.interface = self.section("interface", Interface)
+
+    @classmethod
+    def stored(cls, network: Graph, key: str | None, backends: Sequence[str], **sections: Any) -> Source:
+        """The network, moved to the cache if it can be. Without a key, its content is the key."""
+        blobs: dict[str, memoryview] = {}
+        try:
+            names = network_sections(network, blobs, backends)
+        except UnsupportedError:  # it has a layer class of the user's own
+            return cls(network)
+        names |= {name: encode(value, blobs) for name, value in sections.items()}
+        container = None
+        if key is None:
+            key = f"network {names}"
+            container = Container.cached(key)
+        if container is None:
+            cache.write(key, pack(names, blobs))
+            container = Container.cached(key)
+        # Another process may have written the same key for a model with other external data.
+        return cls(container, backends) if container and container.sections == names else cls(network)
+
+    def section(self, name: str, kind: type) -> Any:
+        assert self.container is not None
+        expect(name in self.container.sections, f"a section {name!r}", "none")
+        value = decode(self.container.sections[name], self.container, self._backends)
+        expect(isinstance(value, kind), f"a {kind.__name__} in the section {name!r}", type(value).__name__)
+        return value
+
+    @cached_property
+    def metadata(self) -> dict[str, object]:
+        return self._network.metadata if self._network else self.section("metadata", dict)
+
+    def network(self) -> Graph:
+        if self._network is None:
+            network = self.section("network", Graph)
+            with malformed("the stored network"):
+                agrees = Interface.of(network).ports() == self.interface.ports()
+            expect(agrees, "a network with the inputs and outputs that the file declares", "others")
+            network.metadata = self.metadata
+            self._network = network
+        return self._network
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.container is None:
+            return Source, (self._network,)
+        return _unpickled, (bytes(self.container.data), self._backends)
+
+
+def network_sections(network: Graph, blobs: dict[str, memoryview], backends: Sequence[str]) -> dict[str, str]:
+    return {
+        "interface": encode(Interface.of(network), blobs),
+        "metadata": encode(network.metadata, blobs),
+        "network": encode(replace(network.pruned(), metadata={}), blobs, backends),
+    }
+
+
+def _unpickled(data: bytes, backends: Sequence[str]) -> Source:
+    return Source(Container(memoryview(data)), backends)
