@@ -1,0 +1,49 @@
+"""The ONNX importer. `reader` parses a file, and `convert` turns each of its nodes into layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from armlet.errors import UnsupportedError, expect
+from armlet.graph import Tensor
+from armlet.importers.onnx.table import CONVERTERS, EXPANDED, Converter, find_converter, malformed, parameters, refusal
+
+if TYPE_CHECKING:
+    from armlet.ops.imported import Imported
+    from armlet.tracer import Tracer
+
+_FAMILIES = "control elementwise indexing linear movement normalization quantized reduction window"
+for _family in _FAMILIES.split():
+    import_module(f"{__name__}.{_family}")
+
+
+def supported_operators() -> list[str]:
+    """Every operator's name. Those outside the default domain start with theirs, as in `com.microsoft.QGemm`."""
+    return sorted({*CONVERTERS, *EXPANDED, "Constant"})
+
+
+def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> Tensor | Sequence[Tensor]:
+    """Add the layers that one node stands for. `op.version` is the opset of the node's domain."""
+    if reason := refusal(op.operator, op.version, op.attributes):
+        raise UnsupportedError(reason)
+    with malformed("a node that follows the ONNX specification"), np.errstate(all="ignore"):
+        converter = find_converter(op.operator, op.version)
+        if converter is None:
+            return import_module(f"{__name__}.functions").expand(net, op, inputs)
+        _check_arguments(converter, op, inputs)
+        return converter(net, *inputs, **op.attributes)
+
+
+def _check_arguments(converter: Converter, op: Imported, inputs: Sequence[Tensor | None]) -> None:
+    positional, attributes = parameters(converter)
+    named = [p for p in positional if p.kind is not p.VAR_POSITIONAL]
+    expect(len(inputs) <= len(named) or len(named) < len(positional), f"at most {len(named)} inputs", len(inputs))
+    for position, parameter in enumerate(named):
+        given = position < len(inputs) and inputs[position] is not None
+        expect(given or parameter.default is None, f"input {position} ({parameter.name})", "none")
+    for name, parameter in attributes.items():
+        expect(name in op.attributes or parameter.default is not parameter.empty, f"the attribute {name!r}", "none")

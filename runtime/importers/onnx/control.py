@@ -1,0 +1,140 @@
+"""Operators that run subgraphs. What those capture from outside follows the node's own inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from armlet import ops
+from armlet.errors import UnsupportedError, expect
+from armlet.graph import Graph, Layer, Tensor
+from armlet.importers.onnx.common import Ints
+from armlet.importers.onnx.table import NEWEST_OPSET, converts
+from armlet.tensor import TensorInfo
+from armlet.tracer import Tracer
+
+# The executor keeps plans for each body, so tracing a loop again has to give it the same one.
+_BODIES: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+
+
+@converts("If")
+def branch(net: Tracer, condition: Tensor, *captured: Tensor, then_branch: Graph, else_branch: Graph) -> list[Tensor]:
+    return net.layer_outputs(ops.If(then_branch, else_branch), condition, *captured)
+
+
+def _node(layers: list[Layer], operator: str, *inputs: Tensor) -> Tensor:
+    output = Tensor(TensorInfo(None))
+    layers.append(Layer(ops.Imported("onnx", operator, NEWEST_OPSET), inputs, (output,), ""))
+    return output
+
+
+def _counted(
+    layers: list[Layer], trip: Tensor, inputs: Sequence[Tensor], outputs: Sequence[Tensor], going: Tensor | None = None
+) -> Graph:
+    """A body for ops.Loop that also carries the trip number, first, and captures the trip count, last."""
+    count = Tensor(TensorInfo((), np.int64))
+    following = _node(layers, "Add", trip, Tensor(count.info, np.array(1, np.int64)))
+    more = _node(layers, "Less", following, count)
+    condition = _node(layers, "And", more, going) if going else more
+    return Graph(
+        {str(i): x for i, x in enumerate([trip, *inputs, count])},
+        {str(i): x for i, x in enumerate([condition, following, *outputs])},
+        layers,
+    )
+
+
+@converts("Loop")
+def loop(
+    net: Tracer,
+    count: Tensor | None = None,
+    condition: Tensor | None = None,
+    *arguments: Tensor,
+    body: Graph,
+    captured: int,
+) -> list[Tensor]:
+    expect(len(body.inputs) == 2 + len(arguments), f"a body with {2 + len(arguments)} inputs", len(body.inputs))
+    if body not in _BODIES:
+        (trip, *inputs), outputs = body.inputs.values(), list(body.outputs.values())
+        _BODIES[body] = _counted(list(body.layers), trip, inputs, outputs, going=outputs[0])
+    count = net.reshape(count, ()) if count else net.constant(np.iinfo(np.int64).max)
+    condition = condition or net.constant(True)
+    start = net.elementwise("and", condition, net.elementwise("greater", count, 0))
+    op = ops.Loop(_BODIES[body], 2 + len(arguments) - captured)
+    first_trip = np.zeros([1] * next(iter(body.inputs.values())).rank, np.int64)
+    return net.layer_outputs(op, start, first_trip, condition, *arguments, count)[2:]
+
+
+@converts("Scan", since=9)
+def scan(
+    net: Tracer,
+    *arguments: Tensor,
+    body: Graph,
+    captured: int,
+    num_scan_inputs: int,
+    scan_input_axes: Ints = (),
+    scan_input_directions: Ints = (),
+    scan_output_axes: Ints = (),
+    scan_output_directions: Ints = (),
+) -> list[Tensor]:
+    expect(len(body.inputs) == len(arguments), f"a body with {len(arguments)} inputs", len(body.inputs))
+    end = len(arguments) - captured
+    expect(0 < num_scan_inputs <= end, f"1 to {end} scan inputs", num_scan_inputs)
+    states = end - num_scan_inputs
+    if body not in _BODIES:
+        trip, inputs, layers = Tensor(TensorInfo((), np.int64)), list(body.inputs.values()), []
+        for position in range(states, end):
+            item, inputs[position] = inputs[position], Tensor(TensorInfo(None))
+            layers.append(Layer(ops.Imported("onnx", "Gather", NEWEST_OPSET), (inputs[position], trip), (item,), ""))
+        _BODIES[body] = _counted(layers + body.layers, trip, inputs, list(body.outputs.values()))
+    scanned = [
+        _directed(net, net.move_axis(x, axis, 0), backwards)
+        for x, axis, backwards in _each(arguments[states:end], scan_input_axes, scan_input_directions)
+    ]
+    length = scanned[0].shape[0]
+    expect(all(x.shape[0] == length for x in scanned), "scan inputs of one length", [x.shape[0] for x in scanned])
+    inputs = [net.constant(0), *arguments[:states], *scanned, *arguments[end:], net.constant(length)]
+    results = net.layer_outputs(ops.Loop(_BODIES[body], 1 + states), length > 0, *inputs)[1:]
+    return results[:states] + [
+        net.move_axis(_directed(net, y, backwards), 0, axis)
+        for y, axis, backwards in _each(results[states:], scan_output_axes, scan_output_directions)
+    ]
+
+
+@converts("Scan", since=8)
+def scan_before_9(
+    net: Tracer,
+    sequence_lens: Tensor | None = None,
+    *arguments: Tensor,
+    body: Graph,
+    captured: int,
+    num_scan_inputs: int,
+    directions: Ints = (),
+) -> list[Tensor]:
+    """Every input and output has a batch axis first."""
+    if sequence_lens:
+        raise UnsupportedError("armlet does not handle its input sequence_lens, which only opset 8 has")
+    end = len(arguments) - captured
+    rows = [
+        scan(
+            net,
+            *(net.index(x, row) for x in arguments[:end]),
+            *arguments[end:],
+            body=body,
+            captured=captured,
+            num_scan_inputs=num_scan_inputs,
+            scan_input_directions=directions,
+        )
+        for row in range(arguments[0].shape[0])
+    ]
+    return [net.stack(column) for column in zip(*rows, strict=True)]
+
+
+def _each(tensors: Sequence[Tensor], axes: Ints, directions: Ints) -> list[tuple[Tensor, int, int]]:
+    zeros = [0] * len(tensors)
+    return list(zip(tensors, axes or zeros, directions or zeros, strict=True))
+
+
+def _directed(net: Tracer, x: Tensor, backwards: int) -> Tensor:
+    return net.index(x, slice(None, None, -1)) if backwards else x

@@ -1,0 +1,68 @@
+"""Operators that the standard defines as functions of others. Only this and the reader need the onnx package."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import onnx
+from onnx import defs, helper
+
+from armlet.errors import ModelError, UnsupportedError, expect
+from armlet.graph import Tensor
+from armlet.importers.onnx.common import type_code
+from armlet.importers.onnx.nodes import NodeReader, Scope
+from armlet.importers.onnx.tensors import Weights
+from armlet.ops.imported import Imported
+from armlet.tracer import Tracer
+
+
+def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    schema = _schema(op)
+    expect(schema.min_input <= len(inputs) <= schema.max_input, f"{schema.min_input} or more inputs", len(inputs))
+    expect(len(net.like) <= schema.max_output, f"at most {schema.max_output} outputs", len(net.like))
+    for formal, x in zip(schema.inputs, inputs, strict=False):
+        expect(x is not None or formal.option != formal.option.Single, f"the input {formal.name}", "none")
+    node = helper.make_node(
+        op.operator,
+        ["" if x is None else f"input{i}" for i, x in enumerate(inputs)],
+        [f"output{i}" for i in range(max(len(net.like), schema.min_output))],
+    )
+    for name, attribute in schema.attributes.items():
+        if name in op.attributes:
+            node.attribute.append(helper.make_attribute(name, op.attributes[name], attr_type=int(attribute.type)))
+        elif attribute.default_value.type:
+            node.attribute.append(attribute.default_value)
+        else:
+            expect(not attribute.required, f"the attribute {name!r}", "none")
+    scope, reader = Scope({"": op.version}), NodeReader(Weights(None, net.limits))
+    arguments = [() if x is None else (Tensor(x.info),) for x in inputs]
+    results = reader.call(_body(schema, node, inputs), arguments, {a.name: a for a in node.attribute}, "", scope)
+    reader.raise_refusals()
+    scope.graph.inputs = {str(i): value[0] for i, value in enumerate(arguments) if value}
+    scope.graph.outputs = {str(i): value[0] for i, value in enumerate(results[: len(node.output)])}
+    return net.inline(scope.graph.pruned(), [x for x in inputs if x is not None])
+
+
+def _schema(op: Imported) -> defs.OpSchema:
+    try:
+        schema = defs.get_schema(op.operator, op.version)
+    except defs.SchemaError as error:
+        raise UnsupportedError(f"opset {op.version} does not have it") from error
+    if unknown := sorted(op.attributes.keys() - schema.attributes.keys()):
+        raise UnsupportedError(f"armlet does not handle its attribute {', '.join(map(repr, unknown))}")
+    return schema
+
+
+def _body(schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> onnx.FunctionProto:
+    if schema.has_function:
+        return schema.function_body
+    types = [
+        onnx.TypeProto() if x is None else helper.make_tensor_type_proto(type_code(x.dtype), x.shape) for x in inputs
+    ]
+    try:
+        body = schema.get_context_dependent_function(node.SerializeToString(), [t.SerializeToString() for t in types])
+    except (defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"expected inputs and attributes that the standard allows, got {error!r}") from error
+    function = onnx.FunctionProto.FromString(body)
+    expect(function.output, "inputs and attributes that the standard allows", "others")
+    return function

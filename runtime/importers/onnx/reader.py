@@ -1,0 +1,81 @@
+"""From an ONNX file to a graph of `Imported` layers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from armlet.errors import ModelError, OptionError, UnsupportedError, expect
+from armlet.graph import Graph, Tensor
+from armlet.importers.onnx.nodes import NodeReader, Scope, opset_versions
+from armlet.importers.onnx.table import NEWEST_OPSET, malformed
+from armlet.importers.onnx.tensors import Weights, declared_info, text
+from armlet.options import Limits
+
+
+def read(data: Any, folder: Path | None, limits: Limits, signature: str | None = None) -> Graph:
+    """The model in a buffer. External data is looked for in `folder`, and nowhere else."""
+    if signature is not None:
+        raise OptionError(f"expected no signature, which only TFLite models have, got {signature!r}")
+    model = onnx.ModelProto()
+    try:
+        model.ParseFromString(data if isinstance(data, bytes) else bytes(data))
+    except (DecodeError, UnicodeDecodeError) as error:
+        raise ModelError("expected an ONNX model, got a file that is truncated, damaged or of another kind") from error
+    expect(model.graph.output, "an ONNX model with outputs", "a file without any: it is truncated or of another kind")
+    with malformed("an ONNX model"):
+        return _main_graph(model, NodeReader(Weights(folder, limits), model.functions))
+
+
+def _main_graph(model: onnx.ModelProto, reader: NodeReader) -> Graph:
+    # Opsets came with version 3 of the format. They are stored after the graph, so a cut file can lack them.
+    opsets = opset_versions(model.opset_import) or ({"": 1} if model.ir_version < 3 else {})
+    expect(opsets, "an ONNX model that names its opsets", "one that does not: it may be truncated")
+    if opsets.get("", 0) > NEWEST_OPSET:
+        raise UnsupportedError(f"expected an opset up to {NEWEST_OPSET}, got {opsets['']}")
+    proto, scope = model.graph, Scope(opsets)
+    reader.read_initializers(proto, scope)
+    for value in proto.input:
+        if value.name not in scope.values:
+            expect(value.type.WhichOneof("value"), f"a type for the input {text(value.name)!r}", "none")
+            scope.values[value.name] = (_declared_tensor(value, reader),)
+            scope.graph.inputs[text(value.name)] = scope.values[value.name][0]
+    for value in proto.output:
+        _declared_tensor(value, reader)
+    reader.read_nodes(proto.node, scope, [*proto.value_info, *proto.output])
+    reader.raise_refusals()
+    for value in proto.output:
+        tensors = scope.find(value.name)
+        if len(tensors) > 1 or tensors[0] in reader.widened:
+            raise UnsupportedError(f"expected the output {text(value.name)!r} to be a tensor of a NumPy type")
+        scope.graph.outputs[text(value.name)] = tensors[0]
+    scope.graph.metadata = _metadata(model)
+    return scope.graph
+
+
+def _declared_tensor(value: onnx.ValueInfoProto, reader: NodeReader) -> Tensor:
+    kind = value.type.WhichOneof("value") or "tensor_type"
+    try:
+        if kind != "tensor_type":
+            raise UnsupportedError(f"a model's inputs and outputs must be tensors, not of {kind}")
+        return Tensor(declared_info(value))
+    except UnsupportedError as error:
+        reader.refusals.append(("input or output", text(value.name), str(error)))
+        return Tensor(declared_info(onnx.ValueInfoProto()))
+
+
+def _metadata(model: onnx.ModelProto) -> dict[str, object]:
+    """The fields of ONNX Runtime's ModelMetadata, under its names."""
+    return {
+        "format": "onnx",
+        "producer_name": text(model.producer_name),
+        "graph_name": text(model.graph.name),
+        "graph_description": text(model.graph.doc_string),
+        "domain": text(model.domain),
+        "description": text(model.doc_string),
+        "version": model.model_version if model.HasField("model_version") else 2**63 - 1,
+        "custom_metadata_map": {text(entry.key): text(entry.value) for entry in model.metadata_props},
+    }

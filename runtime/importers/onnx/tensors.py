@@ -1,0 +1,105 @@
+"""Arrays and tensor infos from their protobuf messages."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from armlet.errors import ModelError, UnsupportedError, expect
+from armlet.importers.onnx.common import element_type
+from armlet.options import Limits
+from armlet.tensor import TensorInfo
+
+
+def declared_info(value: onnx.ValueInfoProto) -> TensorInfo:
+    """What a graph says of a tensor. Without a declared type it counts as float32."""
+    declared = value.type.tensor_type
+    dtype = element_type(declared.elem_type or onnx.TensorProto.FLOAT)
+    shape = [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else text(dim.dim_param) or None
+        for dim in declared.shape.dim
+    ]
+    return TensorInfo(shape if declared.HasField("shape") else None, dtype, name=text(value.name))
+
+
+def text(value: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def is_narrow(proto: onnx.TensorProto) -> bool:
+    """Whether it has one of the packed integer or short float types, from bfloat16 on, that NumPy lacks."""
+    return proto.data_type >= onnx.TensorProto.BFLOAT16
+
+
+class Weights:
+    """Reads a model's stored tensors, from the file or from files in its folder."""
+
+    def __init__(self, folder: Path | None, limits: Limits) -> None:
+        self.folder = folder
+        self.limits = limits
+        self._files: dict[Path, np.ndarray] = {}
+
+    def dense(self, proto: onnx.TensorProto) -> np.ndarray:
+        """Narrow types come widened, to int8, uint8 or float32."""
+        name = f"tensor {text(proto.name)!r}"
+        dtype = self._widened_type(proto) if is_narrow(proto) else element_type(proto.data_type)
+        self._check_shape(name, proto.dims, dtype)
+        try:
+            if proto.data_location != onnx.TensorProto.EXTERNAL:
+                array = numpy_helper.to_array(proto)
+            elif is_narrow(proto):
+                packed = self._external(name, proto, None).tobytes()
+                array = numpy_helper.to_array(
+                    onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed)
+                )
+            else:
+                stored = self._external(name, proto, math.prod(proto.dims) * dtype.itemsize)
+                array = stored.view(dtype.newbyteorder("<")).reshape(proto.dims)
+        except (ValueError, OSError) as error:
+            raise ModelError(f"{name}: expected the data of {dtype}{list(proto.dims)}, got {error!r}") from error
+        if dtype.kind == "b":
+            return np.asarray(array.view(np.uint8) != 0)
+        return np.require(array, dtype, "A")
+
+    def sparse(self, proto: onnx.SparseTensorProto) -> np.ndarray:
+        name = f"sparse tensor {text(proto.values.name)!r}"
+        self._check_shape(name, proto.dims, element_type(proto.values.data_type))
+        values, indices = self.dense(proto.values), self.dense(proto.indices)
+        expect((indices >= 0).all(), f"indices that are not negative in {name}", "others")
+        array = np.zeros(tuple(proto.dims), values.dtype)
+        if indices.ndim == 2:
+            indices = np.ravel_multi_index(tuple(indices.T), array.shape)
+        array.reshape(-1)[indices] = values
+        return array
+
+    @staticmethod
+    def _widened_type(proto: onnx.TensorProto) -> np.dtype:
+        name = helper.tensor_dtype_to_np_dtype(proto.data_type).name
+        return np.dtype("int8" if name.startswith("int") else "uint8" if name.startswith("uint") else "float32")
+
+    def _check_shape(self, name: str, dims: list[int], dtype: np.dtype) -> None:
+        expect(min(dims, default=0) >= 0, f"extents that are not negative in {name}", list(dims))
+        self.limits.check("tensor_bytes", TensorInfo(dims, dtype).nbytes, f"the size in bytes of {name}")
+
+    def _external(self, name: str, proto: onnx.TensorProto, size: int | None) -> np.ndarray:
+        fields = {entry.key: text(entry.value) for entry in proto.external_data}
+        location = fields.get("location", "")
+        if self.folder is None:
+            raise UnsupportedError(f"{name} is stored in the file {location!r}: load the model by its path, not bytes")
+        folder = Path(self.folder).resolve()
+        path = (folder / location).resolve()
+        inside = path.is_relative_to(folder) and not Path(location).is_absolute()
+        expect(inside, f"the external data of {name} inside the model's folder, links included", repr(location))
+        expect(path.is_file(), f"the external data of {name} in the file {location!r}", "no such file")
+        if path not in self._files:  # once for all its tensors, so that overlapping ones cannot multiply the memory
+            self._files[path] = np.fromfile(path, np.uint8)
+        data, offset = self._files[path], int(fields.get("offset", 0))
+        length = int(fields.get("length", 0)) or (len(data) - offset if size is None else size)
+        within = 0 <= offset <= offset + length <= len(data)
+        expect(within, f"bytes {offset} to {offset + length} of {location!r} for {name}", f"a file of {len(data)}")
+        return data[offset : offset + length]
