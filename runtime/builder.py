@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from types import EllipsisType
 from typing import Any
@@ -12,20 +13,31 @@ from numpy.typing import ArrayLike, DTypeLike
 from armlet import ops
 from armlet.errors import ModelError, expect
 from armlet.graph import Graph, Tensor
-from armlet.ops.base import Op
+from armlet.ops.base import Op, require_integers
 from armlet.quantization import quantize
-from armlet.tensor import Quantization, TensorInfo, normalize_axes, normalize_axis
+from armlet.tensor import OPEN, Quantization, TensorInfo, normalize_axes, normalize_axis
 
 Operand = Tensor | ArrayLike
 Index = int | slice | EllipsisType | None
 
 
-def _function(function: str) -> Callable[..., Tensor]:
+def loose(argument: Any) -> Any:
+    """An argument on its way into a descriptor, which checks it and names the layer if it is wrong."""
+    return tuple(argument) if np.iterable(argument) and not isinstance(argument, str) else argument
+
+
+def elementwise_method(function: str) -> Callable[..., Tensor]:
     def method(self: Builder, *operands: Operand, **keywords: Any) -> Tensor:
         return self.elementwise(function, *operands, **keywords)
 
     method.__doc__ = f"Elementwise {function}."
     return method
+
+
+def _known_rank(x: Tensor) -> int:
+    expect(isinstance(x, Tensor), "a tensor of this network (`constant` makes one)", type(x).__name__)
+    expect(x.info.ranked, "a tensor whose rank is known", x.info)
+    return x.rank
 
 
 class Builder(Graph):
@@ -52,8 +64,9 @@ class Builder(Graph):
     ) -> Tensor:
         """Python floats become float32. With a `quantization`, `value` holds the stored integers."""
         try:
-            array = np.asarray(value, dtype)
-        except (TypeError, ValueError, OverflowError) as error:
+            with np.errstate(over="ignore", invalid="raise"):
+                array = np.asarray(value, dtype)
+        except (TypeError, ValueError, ArithmeticError) as error:
             raise ModelError(f"expected a constant that makes an array of {dtype or 'numbers'}: {error}") from error
         if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.float32)
@@ -61,6 +74,17 @@ class Builder(Graph):
 
     def tensor(self, operand: Operand) -> Tensor:
         return operand if isinstance(operand, Tensor) else self.constant(operand)
+
+    def beside(self, x: Tensor, operand: Operand) -> Tensor:
+        """An operand that goes with x. Python numbers take its type, and so do float arrays if it is a float."""
+        if isinstance(operand, Tensor):
+            return operand
+        dtype = np.dtype(np.float32) if x.quantization else x.dtype
+        if isinstance(operand, np.ndarray | np.generic):
+            return self.constant(operand, dtype if operand.dtype.kind == dtype.kind == "f" else None)
+        typed = self.constant(operand, dtype)
+        exact = dtype.kind in "fc" or np.array_equal(np.asarray(typed.value), operand)
+        return typed if exact else self.constant(operand)  # the layer then refuses the mixed types
 
     def full(self, shape: Iterable[int], value: float, like: TensorInfo) -> Tensor:
         """A real number, repeated, in the type and quantisation of `like`."""
@@ -71,25 +95,27 @@ class Builder(Graph):
         self, function: str, *operands: Operand, parameters: Sequence[float] = (), **keywords: Any
     ) -> Tensor:
         """Python numbers and lists take the type of the tensor beside them."""
-        typed = [x for x in operands[function == "where" :] if isinstance(x, Tensor)]
-        dtype = None if not typed else np.float32 if typed[0].quantization else typed[0].dtype
-        inputs = [self.constant(x, dtype) if type(x) in (int, float, list) else x for x in operands]
-        return self.layer(ops.Elementwise(function, tuple(parameters)), *inputs, **keywords)
+        conditions, values = operands[: function == "where"], operands[function == "where" :]
+        typed = [x for x in values if isinstance(x, Tensor)] or [x for x in values if isinstance(x, np.ndarray)]
+        if typed:
+            model = self.tensor(typed[0])
+            values = tuple(self.beside(model, x) for x in values)
+        return self.layer(ops.Elementwise(function, loose(parameters)), *conditions, *values, **keywords)
 
-    add, sub, mul, div = _function("add"), _function("sub"), _function("mul"), _function("div")
-    maximum, minimum, where = _function("maximum"), _function("minimum"), _function("where")
-    relu, sigmoid, tanh = _function("relu"), _function("sigmoid"), _function("tanh")
+    add, sub, mul, div = map(elementwise_method, ("add", "sub", "mul", "div"))
+    maximum, minimum, where = map(elementwise_method, ("maximum", "minimum", "where"))
+    relu, sigmoid, tanh = map(elementwise_method, ("relu", "sigmoid", "tanh"))
 
     def clip(self, x: Operand, low: float = -np.inf, high: float = np.inf, **keywords: Any) -> Tensor:
         return self.elementwise("clip", x, parameters=(low, high), **keywords)
 
     def cast(self, x: Operand, dtype: DTypeLike, **keywords: Any) -> Tensor:
         x = self.tensor(x)
-        same = x.dtype == dtype and not x.quantization
-        return x if same else self.layer(ops.Cast(np.dtype(dtype).name), x, **keywords)
+        op = ops.Cast(loose(dtype))
+        return x if x.dtype.name == op.dtype and not x.quantization else self.layer(op, x, **keywords)
 
     def quantize(self, x: Operand, dtype: DTypeLike, quantization: Quantization, **keywords: Any) -> Tensor:
-        return self.layer(ops.Quantize(np.dtype(dtype).name, quantization), x, **keywords)
+        return self.layer(ops.Quantize(loose(dtype), quantization), x, **keywords)
 
     def dequantize(self, x: Tensor, **keywords: Any) -> Tensor:
         return self.layer(ops.Dequantize(), x, **keywords)
@@ -108,39 +134,39 @@ class Builder(Graph):
 
     def reinterpret(self, x: Tensor, quantization: Quantization | None, dtype: DTypeLike | None = None) -> Tensor:
         """The same bytes with another quantisation, or none."""
-        element = x.dtype if dtype is None else np.dtype(dtype)
-        same = (x.dtype, x.quantization) == (element, quantization)
-        return x if same else self.layer(ops.Reinterpret(element.name, quantization), x)
+        op = ops.Reinterpret(loose(x.dtype if dtype is None else dtype), quantization)
+        return x if (x.dtype.name, x.quantization) == (op.dtype, quantization) else self.layer(op, x)
 
     def matmul(self, a: Operand, b: Operand, bias: Operand | None = None, **keywords: Any) -> Tensor:
         return self.layer(ops.MatMul(), a, b, *(() if bias is None else (bias,)), **keywords)
 
     def reduce(
-        self, function: str, x: Tensor, axes: Iterable[int] | None = None, keep_dims: bool = False, **keywords: Any
+        self, function: str, x: Operand, axes: Iterable[int] | None = None, keep_dims: bool = False, **keywords: Any
     ) -> Tensor:
-        axes = range(x.rank) if axes is None else axes
-        return self.layer(ops.Reduce(function, tuple(axes), keep_dims), x, **keywords)
+        x = self.tensor(x)
+        axes = range(_known_rank(x)) if axes is None else axes
+        return self.layer(ops.Reduce(function, loose(axes), keep_dims), x, **keywords)
 
-    def softmax(self, x: Tensor, axis: int = -1, beta: float = 1.0, log: bool = False, **keywords: Any) -> Tensor:
+    def softmax(self, x: Operand, axis: int = -1, beta: float = 1.0, log: bool = False, **keywords: Any) -> Tensor:
         return self.layer(ops.Softmax(axis, beta, log), x, **keywords)
 
     def reshape(self, x: Operand, shape: Iterable[int], **keywords: Any) -> Tensor:
-        return self.layer(ops.Reshape(tuple(shape)), x, **keywords)
+        return self.layer(ops.Reshape(loose(shape)), x, **keywords)
 
     def flatten(self, x: Operand, axis: int = 1, **keywords: Any) -> Tensor:
         """Merge `axis` and all after it into one."""
         return self.layer(ops.Flatten(axis), x, **keywords)
 
     def transpose(self, x: Operand, permutation: Iterable[int], **keywords: Any) -> Tensor:
-        return self.layer(ops.Transpose(tuple(permutation)), x, **keywords)
+        return self.layer(ops.Transpose(loose(permutation)), x, **keywords)
 
     def move_axis(self, x: Tensor, source: int, destination: int) -> Tensor:
-        order = list(range(x.rank))
+        order = list(range(_known_rank(x)))
         order.insert(normalize_axis(destination, x.rank), order.pop(normalize_axis(source, x.rank)))
         return self.transpose(x, order)
 
     def broadcast_to(self, x: Operand, shape: Iterable[int], **keywords: Any) -> Tensor:
-        return self.layer(ops.BroadcastTo(tuple(shape)), x, **keywords)
+        return self.layer(ops.BroadcastTo(loose(shape)), x, **keywords)
 
     def index(self, x: Tensor, *index: Index, **keywords: Any) -> Tensor:
         """x[index], with NumPy's basic indexing."""
@@ -148,6 +174,9 @@ class Builder(Graph):
         def mask(holds: Callable[[Any], bool]) -> int:
             return sum(1 << position for position, entry in enumerate(index) if holds(entry))
 
+        for entry in index:
+            basic = isinstance(entry, int | np.integer | slice | EllipsisType | None) and not isinstance(entry, bool)
+            expect(basic, "an integer, a slice, None or ... as an index", repr(entry))
         slices = [e if isinstance(e, slice) else slice(None if e is Ellipsis else e, None) for e in index]
         op = ops.StridedSlice(
             begin=tuple(entry.start or 0 for entry in slices),
@@ -163,17 +192,21 @@ class Builder(Graph):
 
     def along(self, x: Tensor, axis: int, index: Index) -> Tensor:
         """x[index] on one axis."""
-        return self.index(x, *[slice(None)] * normalize_axis(axis, x.rank), index)
+        return self.index(x, *[slice(None)] * normalize_axis(axis, _known_rank(x)), index)
 
     def expand_dims(self, x: Tensor, axes: Sequence[int]) -> Tensor:
-        rank = x.rank + len(axes)
+        require_integers("axes", axes := loose(axes))
+        rank = _known_rank(x) + len(axes)
         new = normalize_axes(axes, rank)
         return self.index(x, *(None if axis in new else slice(None) for axis in range(rank)))
 
     def split(self, x: Tensor, sizes: Sequence[int], axis: int = 0) -> list[Tensor]:
-        extent = x.shape[normalize_axis(axis, x.rank)]
-        expect(min(sizes, default=0) >= 0 and extent in (-1, sum(sizes)), f"sizes that add up to {extent}", sizes)
-        ends = np.cumsum(sizes).tolist()
+        require_integers("sizes", sizes := loose(sizes), least=0)
+        extent = x.shape[normalize_axis(axis, _known_rank(x))]
+        if extent == OPEN:
+            return self.layer_outputs(ops.Split(loose(sizes), axis), x)
+        expect(extent == sum(sizes), f"sizes that add up to {extent}", sizes)
+        ends = itertools.accumulate(sizes)
         return [self.along(x, axis, slice(end - size, end)) for size, end in zip(sizes, ends, strict=True)]
 
     def concat(
@@ -190,7 +223,7 @@ class Builder(Graph):
     def pad(
         self, x: Tensor, pads: Iterable[Sequence[int]], mode: str = "constant", value: float = 0, **keywords: Any
     ) -> Tensor:
-        return self.layer(ops.Pad(tuple(tuple(pair) for pair in pads), mode, value), x, **keywords)
+        return self.layer(ops.Pad(loose(pads), mode, value), x, **keywords)
 
     def gather(self, x: Operand, indices: Operand, axis: int = 0, **keywords: Any) -> Tensor:
         return self.layer(ops.Gather(axis), x, indices, **keywords)

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from armlet.builder import Builder
-from armlet.errors import ArmletError, expect, in_layer
+from armlet.errors import expect, in_layer
 from armlet.graph import Layer, State, Tensor
+from armlet.methods.plain import PlainMethods
+from armlet.methods.weighted import WeightedMethods
+from armlet.open_shapes import open_outputs
 from armlet.ops.base import Op
-from armlet.tensor import OPEN, Quantization, TensorInfo
+from armlet.tensor import Quantization, TensorInfo
 from armlet.tracer import infer_outputs
 
-# Shape rules work on numbers, so an open extent is tried at two sizes with many divisors: what differs stays open.
-_TRIAL_SIZES = (240, 480)
+
+def _require_new(kind: str, name: str, taken: Container[str]) -> None:
+    expect(isinstance(name, str) and name not in taken, f"a new {kind} name", repr(name))
 
 
-class Network(Builder):
+class Network(WeightedMethods, PlainMethods):
     """A model under construction. Each layer is checked as it is added, as far as its input shapes are known."""
 
     def input(
@@ -29,17 +32,26 @@ class Network(Builder):
         quantization: Quantization | None = None,
     ) -> Tensor:
         """An extent of None, or a name, is open: each call decides it."""
-        expect(name not in self.inputs, "a new input name", repr(name))
+        _require_new("input", name, self.inputs)
         self.inputs[name] = Tensor(TensorInfo(shape, dtype, quantization, name))
         return self.inputs[name]
 
+    def constant(
+        self, value: ArrayLike, dtype: DTypeLike | None = None, quantization: Quantization | None = None
+    ) -> Tensor:
+        """The network keeps a copy. Python floats become float32; with a `quantization`, give the stored integers."""
+        tensor = super().constant(value, dtype, quantization)
+        tensor.value = np.array(tensor.value, order="C")
+        tensor.value.flags.writeable = False
+        return tensor
+
     def output(self, name: str, tensor: Tensor) -> None:
-        expect(name not in self.outputs, "a new output name", repr(name))
+        _require_new("output", name, self.outputs)
         self.outputs[name] = self.tensor(tensor)
 
     def state(self, name: str, initial: ArrayLike, quantization: Quantization | None = None) -> Tensor:
         """A tensor that holds `initial` at first, and after that what the previous call gave to `update_state`."""
-        expect(name not in self.states, "a new state name", repr(name))
+        _require_new("state", name, self.states)
         first = self.constant(initial, quantization=quantization)
         current = Tensor(first.info.replace(name=name))
         self.states[name] = State(np.array(first.value), current, current)
@@ -47,30 +59,19 @@ class Network(Builder):
 
     def update_state(self, name: str, tensor: Tensor) -> None:
         expect(name in self.states, f"one of the states {list(self.states)}", repr(name))
+        current, tensor = self.states[name].current.info, self.tensor(tensor)
+        expect(tensor.info.replace(shape=current.shape) == current, f"a new state typed as {current}", tensor.info)
+        expect(tensor.info.is_open or tensor.shape == current.shape, f"a new state of {current}", tensor.info)
         self.states[name].updated = tensor
 
     def _append(self, op: Op, inputs: tuple[Tensor, ...], name: str | None, like: Sequence[TensorInfo]) -> list[Tensor]:
         name = name or f"{op.kind.lower()}_{len(self.layers)}"
         with in_layer(name, op.kind):
+            expect(isinstance(name, str), "a string as the layer's name", type(name).__name__)
+            typed = isinstance(like, Sequence) and all(isinstance(info, TensorInfo) for info in like)
+            expect(typed, "a TensorInfo for each output in `like`", repr(like))
             is_open = any(x.info.is_open for x in inputs)
-            infos = _open_outputs(op, inputs, like) if is_open else infer_outputs(op, inputs, like, name)
+            infos = open_outputs(op, inputs, like) if is_open else infer_outputs(op, inputs, like, name)
         outputs = tuple(Tensor(info.replace(name=name)) for info in infos)
         self.layers.append(Layer(op, inputs, outputs, name))
         return list(outputs)
-
-
-def _open_outputs(op: Op, inputs: Sequence[Tensor], like: Sequence[TensorInfo]) -> list[TensorInfo]:
-    def at_size(x: Tensor, size: int) -> Tensor:
-        return Tensor(x.info.replace(shape=[size if n == OPEN else n for n in x.shape])) if x.info.is_open else x
-
-    if not all(x.info.ranked for x in inputs):
-        return [info.replace(shape=None) for info in like or [inputs[0].info]]
-    try:
-        small, large = (infer_outputs(op, [at_size(x, size) for x in inputs], like) for size in _TRIAL_SIZES)
-    except ArmletError:
-        # The layer may only need particular sizes. It is checked in full when a call brings them.
-        return [info.replace(shape=None) for info in like or [inputs[0].info]]
-    return [
-        a.replace(shape=[m if m == n else OPEN for m, n in zip(a.shape, b.shape, strict=True)]) if a.ranked else a
-        for a, b in zip(small, large, strict=True)
-    ]

@@ -99,6 +99,7 @@ class Tracer(Builder):
         self._added += 1
         self.limits.check("layers", self._added, "the number of layers")
         if isinstance(op, Composite):
+            op.check_parameters()
             check_input_count(type(op).expand, len(inputs), leading=2)
             outer, self.like = self.like, like
             result = op.expand(self, *inputs)

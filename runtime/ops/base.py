@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from armlet.errors import expect
+from armlet.errors import ModelError, expect
+from armlet.ops.parameters import conform
 from armlet.tensor import TensorInfo
 
 if TYPE_CHECKING:
@@ -26,6 +27,17 @@ class Op:
     infer: ClassVar[Callable[..., TensorInfo | Sequence[TensorInfo]]]
     """Checks the inputs' infos, passed positionally, and gives the outputs'."""
 
+    _fault: ClassVar[str] = ""
+
+    def __post_init__(self) -> None:
+        if fault := conform(self):
+            object.__setattr__(self, "_fault", fault)
+
+    def check_parameters(self) -> None:
+        """Refuse a parameter of the wrong type. That waits until the descriptor is used, when its layer has a name."""
+        if self._fault:
+            raise ModelError(self._fault)
+
     @property
     def kind(self) -> str:
         """The operator's name in messages and reports."""
@@ -41,6 +53,7 @@ class Op:
 
     def output_infos(self, inputs: Sequence[TensorInfo], like: TensorInfo | None = None) -> list[TensorInfo]:
         """The validated outputs. The first takes its type and quantisation from `like`, if that is given."""
+        self.check_parameters()
         check_input_count(type(self).infer, len(inputs), leading=1)
         result = self.infer(*inputs)
         infos = [result] if isinstance(result, TensorInfo) else list(result)
@@ -87,7 +100,8 @@ def _typed(info: TensorInfo) -> str:
 
 
 def require_choice(name: str, value: object, *choices: object) -> None:
-    expect(value in choices, f"{name} to be one of {', '.join(map(repr, choices))}", repr(value))
+    if value not in choices:
+        expect(False, f"{name} to be one of {', '.join(map(repr, choices))}", repr(value))
 
 
 def require_real(*infos: TensorInfo) -> None:

@@ -173,3 +173,14 @@ class Flatten(Movement):
     def move(self, net: Tracer, x: Tensor) -> Tensor:
         axis = x.rank if self.axis == x.rank else normalize_axis(self.axis, x.rank)
         return net.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+
+
+@dataclass(frozen=True)
+class Split(Composite):
+    """Consecutive parts of `axis`, whose `sizes` must add up to its extent."""
+
+    sizes: tuple[int, ...]
+    axis: int = 0
+
+    def expand(self, net: Tracer, x: Tensor) -> list[Tensor]:
+        return net.split(x, self.sizes, self.axis)

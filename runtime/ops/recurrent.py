@@ -22,13 +22,15 @@ if TYPE_CHECKING:
 
 OPTIONAL = ("bias", "peephole", "norm", "projection", "projection_bias", "lengths")
 _FLOAT = TensorInfo((), np.float32)
+_SIGMOID, _TANH = Activation("sigmoid"), Activation("tanh")
 
 
 @dataclass(frozen=True)
 class Lstm(Composite):
     """(x, hidden, cell, input_weights, recurrent_weights, *optional) -> (every step's output, hidden, cell).
 
-    x is [T, B, I] ([B, T, I] if `batch_first`), or [B, I] for one step; hidden is [B, P] and cell [B, U].
+    x is [T, B, I] ([B, T, I] if `batch_first`), or [B, I] for one step; hidden is [B, P] and cell [B, U],
+    or one row for the whole batch.
     Gates are stacked in the order input, forget, cell, output, less the `coupled` one; with G of them, the weights
     are [G * U, I] and [G * U, P]. `optional` names the further inputs: bias [G * U]; peephole [(G - 1) * U], which the
     cell gate lacks; layer norm coefficients [G * U], after which the bias is added; projection [P, U];
@@ -41,9 +43,9 @@ class Lstm(Composite):
     optional: tuple[str, ...] = ()
     coupled: str = ""
     """The gate that has no weights, and is one minus the other: "input" (CIFG) or "forget"."""
-    gate_activation: Activation = Activation("sigmoid")
-    cell_activation: Activation = Activation("tanh")
-    output_activation: Activation = Activation("tanh")
+    gate_activation: Activation = _SIGMOID
+    cell_activation: Activation = _TANH
+    output_activation: Activation = _TANH
     cell_clip: float = 0.0
     projection_clip: float = 0.0
     gate_clip: float = 0.0
@@ -70,8 +72,8 @@ class Lstm(Composite):
         **optional: Operand | Sequence[Tensor | None] | None,
     ) -> list[Tensor]:
         """Add this layer, with optional inputs by name. Stacked operands may be lists of a tensor or None per gate."""
-        given = {key: joined for key, value in optional.items() if (joined := _join_gates(net, value))}
-        weights = [_join_gates(net, value) for value in (input_weights, recurrent_weights)]
+        given = {key: joined for key, value in optional.items() if (joined := join_gates(net, value))}
+        weights = [join_gates(net, value) for value in (input_weights, recurrent_weights)]
         expect(all(weights), "input and recurrent weights", None)
         op = dataclasses.replace(self, optional=tuple(given))
         return net.layer_outputs(op, x, hidden, cell, *filter(None, weights), *given.values(), name=name, like=like)
@@ -95,7 +97,9 @@ class Lstm(Composite):
         steps = x if x.rank == 3 else net.expand_dims(x, [0])
         operands = dict(zip(self.optional, optional, strict=False))
         operands.update(input_weights=input_weights, recurrent_weights=recurrent_weights)
-        self._check(steps.shape[1 - time], x, hidden, cell, operands)
+        batch = steps.shape[1 - time]
+        self._check(batch, x, hidden, cell, operands)
+        hidden, cell = (net.broadcast_to(state, (batch, state.shape[1])) for state in (hidden, cell))
         if not x.quantization:
             steps = net.real(steps)
             hidden, cell = (net.convert(state, steps.info) for state in (hidden, cell))
@@ -127,7 +131,9 @@ class Lstm(Composite):
         for key in self.optional:
             require_choice("an optional input", key, *OPTIONAL)
         for key, state in (("hidden", hidden), ("cell", cell)):
-            expect(state.rank == 2 and state.shape[0] == batch, f"a {key} state of shape [{batch}, units]", state.info)
+            expect(
+                state.rank == 2 and state.shape[0] in (1, batch), f"a {key} state of shape [{batch}, units]", state.info
+            )
             expect(state.quantization or not x.quantization, f"a quantised {key} state to go with {x.info}", state.info)
         width, units, gates = hidden.shape[1], cell.shape[1], len(self.gates)
         expect("projection" in operands or width == units, f"a hidden state of {units} units", hidden.info)
@@ -161,7 +167,9 @@ class _Unit:
         self.quantized = hidden.quantization is not None
         matrices = ("input_weights", "recurrent_weights", "projection")
         self.matrices = {key: net.transpose(operands[key], (1, 0)) for key in matrices if key in operands}
-        self.peephole = self.norm = self.bias = {}
+        self.peephole: dict[str, Tensor] = {}
+        self.norm: dict[str, Tensor] = {}
+        self.bias: dict[str, Tensor] = {}
         if "peephole" in operands:
             self.peephole = self._by_gate(net.real(operands["peephole"]), [g for g in op.gates if g != "cell"])
         if norm := operands.get("norm"):
@@ -181,7 +189,7 @@ class _Unit:
         return self.net.clip(x, -bound, bound) if bound else x
 
     def _activate(self, activation: Activation, x: Tensor) -> Tensor:
-        bounded = activation in (Activation("sigmoid"), Activation("tanh"))
+        bounded = activation in (_SIGMOID, _TANH)
         return self.net.layer(activation, x, like=self._fixed(2**-15) if bounded else None)
 
     def product(self, x: Tensor, matrix: str, bias: Tensor | None = None, like: TensorInfo = _FLOAT) -> Tensor:
@@ -220,7 +228,7 @@ class _Unit:
         return self._clip(output, op.projection_clip), cell
 
 
-def _join_gates(net: Builder, parts: Operand | Sequence[Tensor | None] | None) -> Tensor | None:
+def join_gates(net: Builder, parts: Operand | Sequence[Tensor | None] | None) -> Tensor | None:
     """One tensor from one for each gate. Quantised parts keep their own scales, as a scale for each row."""
     if not (isinstance(parts, list | tuple) and all(part is None or isinstance(part, Tensor) for part in parts)):
         return None if parts is None else net.tensor(parts)  # type: ignore[arg-type]
