@@ -1,0 +1,151 @@
+"""ONNX Runtime's `InferenceSession` on armlet: `import armlet.onnxruntime as ort`, and the rest of a script stays."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import numpy as np
+
+from armlet.errors import InputError, ModelError
+from armlet.loader import load
+from armlet.tensor import TensorInfo
+
+_PROVIDER = "CPUExecutionProvider"
+_TYPE_NAMES = {"float32": "float", "float64": "double"}
+
+
+class InvalidArgument(InputError, ValueError):
+    """Scripts written for ONNX Runtime catch a `ValueError` for a wrong feed."""
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+@dataclass(slots=True)
+class SessionOptions:
+    """The thread count and ORT_DISABLE_ALL take effect. The others tune machinery that armlet does not have."""
+
+    intra_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    inter_op_num_threads: int = 0
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    use_deterministic_compute: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = field(default_factory=dict)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return self._entries[key]
+
+
+@dataclass
+class RunOptions:
+    """Accepted, and without effect."""
+
+    log_severity_level: int = -1
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+def get_available_providers() -> list[str]:
+    return [_PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(level: int) -> None:
+    """Armlet logs nothing."""
+
+
+class InferenceSession:
+    """Whichever providers are asked for, the model runs on the CPU. `model` is the `armlet.Model` underneath."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | os.PathLike[str] | bytes,
+        sess_options: SessionOptions | None = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **_tuning: Any,
+    ) -> None:
+        self._options = sess_options or SessionOptions()
+        self.model = load(
+            path_or_bytes,
+            threads=self._options.intra_op_num_threads or None,
+            optimize=self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+        )
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[np.ndarray]:
+        """The named outputs in that order, or all of them."""
+        try:
+            outputs = self.model.run(input_feed)
+        except InputError as error:
+            raise InvalidArgument(str(error)) from error
+        try:
+            return [outputs[name] for name in output_names] if output_names else [*outputs.values()]
+        except KeyError as error:
+            raise InvalidArgument(f"expected outputs among {list(outputs)}, got {error}") from None
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self.model.inputs))
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(map(_node_arg, self.model.outputs))
+
+    def get_modelmeta(self) -> ModelMetadata:
+        metadata: dict[str, Any] = self.model.metadata
+        if metadata.get("format") != "onnx":
+            raise ModelError("expected the metadata of an ONNX model, got a model of another format")
+        return ModelMetadata(**{each.name: metadata[each.name] for each in fields(ModelMetadata)})
+
+    def get_providers(self) -> list[str]:
+        return get_available_providers()
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+
+def _node_arg(info: TensorInfo) -> NodeArg:
+    return NodeArg(info.name, f"tensor({_TYPE_NAMES.get(info.dtype.name, info.dtype.name)})", list(info.signature))

@@ -1,0 +1,232 @@
+"""LiteRT's `Interpreter` on armlet: `from armlet.tflite import Interpreter`, and the rest of a script stays."""
+
+from __future__ import annotations
+
+import enum
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from armlet.errors import ArmletError
+from armlet.loader import load
+
+Details = dict[str, Any]
+
+
+class InterpreterError(ArmletError, ValueError, RuntimeError):
+    """Scripts written for LiteRT catch a `ValueError` or a `RuntimeError`."""
+
+
+class OpResolverType(enum.Enum):
+    """BUILTIN_REF selects the ref backend. The others make no difference."""
+
+    AUTO = 0
+    BUILTIN = 1
+    BUILTIN_REF = 2
+    BUILTIN_WITHOUT_DEFAULT_DELEGATES = 3
+
+
+class Delegate(NamedTuple):
+    backends: tuple[str, ...]
+    threads: int | None
+
+
+def load_delegate(library: str, options: Mapping[str, str] | None = None) -> Delegate:
+    """Stands in for Arm NN's delegate, with its choice of CPU backends and threads. No library is opened."""
+    if "armnn" not in os.path.basename(library).lower():
+        raise InterpreterError(f"armlet takes the place of Arm NN's delegate only, and cannot load {library!r}")
+    options = options or {}
+    names = [name.strip() for name in options.get("backends", "CpuAcc").split(",")]
+    on_cpu = [name for name in names if name not in ("GpuAcc", "GpuFsa")] or ["CpuAcc"]
+    # Whatever a delegate declines, the interpreter runs itself.
+    backends = tuple(dict.fromkeys([*on_cpu, "CpuRef"]))
+    return Delegate(backends, int(options.get("number-of-threads", 0)) or None)
+
+
+class Interpreter:
+    """Only inputs and outputs can be read or written. `model` is the `armlet.Model` underneath."""
+
+    def __init__(
+        self,
+        model_path: str | os.PathLike[str] | None = None,
+        model_content: bytes | None = None,
+        experimental_delegates: Sequence[Delegate] | None = None,
+        num_threads: int | None = None,
+        experimental_op_resolver_type: OpResolverType = OpResolverType.AUTO,
+        *,
+        signature: str | None = None,
+        **_tuning: bool,
+    ) -> None:
+        source = model_path or model_content
+        if not source or (model_path and model_content):
+            raise InterpreterError("expected either `model_path` or `model_content`")
+        if unknown := [name for name in _tuning if not name.startswith("experimental_")]:
+            raise TypeError(f"Interpreter() got an unexpected keyword argument {unknown[0]!r}")
+        is_plain = experimental_op_resolver_type.name == "BUILTIN_REF"
+        (chosen, *_) = experimental_delegates or [Delegate(("ref",) if is_plain else ("neon", "ref"), None)]
+        self._source = source
+        self._settings = Delegate(chosen.backends, chosen.threads or (None if num_threads == -1 else num_threads))
+        self._signature = signature
+        self._load({})
+        metadata: dict[str, Any] = self.model.metadata
+        if metadata.get("format") != "tflite":
+            raise InterpreterError("expected a TFLite model, got one of another format")
+        self._tensors: list[Details] = metadata["tensors"]
+        self._signatures: dict[str, Details] = metadata["signatures"]
+        self._inputs: dict[str, int] = metadata["inputs"]
+        self._outputs: dict[str, int] = metadata["outputs"]
+        self._output_names = {index: name for name, index in self._outputs.items()}
+        self._other_subgraphs: dict[str, Interpreter] = {}
+        self._shapes = {name: tuple(self._tensors[index]["shape"]) for name, index in self._inputs.items()}
+        self._release()
+
+    def _load(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        try:
+            self.model = load(self._source, *self._settings, signature=self._signature, shapes=shapes or None)
+        except (ArmletError, OSError) as error:
+            raise InterpreterError(str(error)) from error
+
+    def _release(self) -> None:
+        self._is_allocated = False
+        self._buffers: dict[int, np.ndarray] = {}
+        self._feed: dict[str, np.ndarray] = {}
+        self._results: dict[str, np.ndarray] = {}
+
+    def allocate_tensors(self) -> None:
+        if self._is_allocated:
+            return
+        if any(info.shape != self._shapes[info.name] for info in self.model.inputs):
+            self._load(self._shapes)
+        self._feed = {info.name: np.zeros(info.shape, info.dtype) for info in self.model.inputs}
+        self._buffers = {self._inputs[name]: array for name, array in self._feed.items()}
+        self._results = {x.name: np.zeros(np.maximum(x.shape, 0).astype(int), x.dtype) for x in self.model.outputs}
+        self._is_allocated = True
+
+    def resize_tensor_input(self, input_index: int, tensor_size: Iterable[int], strict: bool = False) -> None:
+        """With `strict`, only the axes that the model leaves open may change."""
+        shape = tuple(map(int, tensor_size))
+        names = [name for name, index in self._inputs.items() if index == input_index]
+        if not names or min(shape, default=0) < 0:
+            raise InterpreterError(f"expected a shape for one of the inputs {[*self._inputs.values()]}, got {shape}")
+        accepted = self._tensors[input_index]["shape_signature"]
+        fits = len(shape) == len(accepted) and all(m in (-1, n) for n, m in zip(shape, accepted, strict=True))
+        if strict and not fits:
+            raise InterpreterError(f"input {names[0]!r}: expected a shape that fits {accepted}, got {list(shape)}")
+        if shape != self._shapes[names[0]]:
+            self._shapes[names[0]] = shape
+            self._release()
+
+    def set_tensor(self, tensor_index: int, value: ArrayLike) -> None:
+        """Copy the value in. Its shape and type must be the input's."""
+        buffer, array = self._buffers.get(tensor_index), np.asarray(value)
+        if buffer is None:
+            raise self._unreachable(tensor_index, "an input")
+        if array.shape != buffer.shape or array.dtype != buffer.dtype:
+            wanted, got = (f"{x.dtype}{list(x.shape)}" for x in (buffer, array))
+            raise InterpreterError(f"input {self._tensors[tensor_index]['name']!r}: expected {wanted}, got {got}")
+        buffer[...] = array
+
+    def invoke(self) -> None:
+        if not self._is_allocated:
+            raise InterpreterError("call allocate_tensors() before invoke()")
+        self._results = self.model.run(self._feed)
+
+    def get_tensor(self, tensor_index: int) -> np.ndarray:
+        """A copy of an input or output."""
+        return self._array(tensor_index).copy()
+
+    def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
+        """A function that gives the tensor's present array itself. Do not keep an output's across `invoke`."""
+        return lambda: self._array(tensor_index)
+
+    def _array(self, index: int) -> np.ndarray:
+        try:
+            return self._results[self._output_names[index]]
+        except KeyError:
+            if index in self._buffers:
+                return self._buffers[index]
+            raise self._unreachable(index, "an input or output") from None
+
+    def _unreachable(self, index: int, wanted: str) -> InterpreterError:
+        if not self._is_allocated:
+            return InterpreterError("call allocate_tensors() before using a tensor")
+        return InterpreterError(f"expected the index of {wanted}, got {index!r}; model.debug shows other tensors")
+
+    def reset_all_variables(self) -> None:
+        for interpreter in (self, *self._other_subgraphs.values()):
+            interpreter.model.reset_state()
+
+    def get_input_details(self) -> list[Details]:
+        return [self._details(index) for index in self._inputs.values()]
+
+    def get_output_details(self) -> list[Details]:
+        return [self._details(index) for index in self._outputs.values()]
+
+    def get_tensor_details(self) -> list[Details]:
+        """Tensors inside the model keep the shapes that the file gives them."""
+        return [self._details(index) for index in range(len(self._tensors))]
+
+    def _details(self, index: int) -> Details:
+        tensor = self._tensors[index]
+        shape = next((self._shapes[name] for name in self._inputs if self._inputs[name] == index), tensor["shape"])
+        if self._results and index in self._output_names:
+            shape = self._array(index).shape
+        scales, zero_points = tensor["scales"], tensor["zero_points"]
+        return {
+            "name": tensor["name"],
+            "index": index,
+            "shape": np.array(shape, np.int32),
+            "shape_signature": np.array(
+                tensor["shape_signature"] if -1 in tensor["shape_signature"] else shape, np.int32
+            ),
+            "dtype": np.dtype(tensor["dtype"]).type,
+            "quantization": (scales[0], zero_points[0]) if len(scales) == len(zero_points) == 1 else (0.0, 0),
+            "quantization_parameters": {
+                "scales": np.array(scales, np.float32),
+                "zero_points": np.array(zero_points).astype(np.int32),
+                "quantized_dimension": tensor["quantized_dimension"],
+                "block_size": 0,
+            },
+            "sparsity_parameters": {},
+        }
+
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        return {key: {"inputs": [*x["inputs"]], "outputs": [*x["outputs"]]} for key, x in self._signatures.items()}
+
+    def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
+        """The key may be left out if the model has one signature."""
+        key = next(iter(self._signatures)) if signature_key is None and len(self._signatures) == 1 else signature_key
+        if key is None or key not in self._signatures:
+            raise InterpreterError(f"expected one of the signatures {list(self._signatures)}, got {key!r}")
+        entry = self._signatures[key]
+        if entry["subgraph"] and key not in self._other_subgraphs:
+            self._other_subgraphs[key] = Interpreter(self._source, None, [self._settings], signature=key)  # type: ignore[arg-type]
+        return SignatureRunner(self._other_subgraphs.get(key, self), entry["inputs"], entry["outputs"])
+
+
+class SignatureRunner:
+    """Runs one signature on keyword arguments, whatever their sizes."""
+
+    def __init__(self, interpreter: Interpreter, inputs: dict[str, int], outputs: dict[str, int]) -> None:
+        self._interpreter, self._inputs, self._outputs = interpreter, inputs, outputs
+
+    def __call__(self, /, **inputs: np.ndarray) -> dict[str, np.ndarray]:
+        interpreter = self._interpreter
+        if inputs.keys() != self._inputs.keys():
+            raise InterpreterError(f"expected the inputs {list(self._inputs)}, got {list(inputs)}")
+        for name, index in self._inputs.items():
+            interpreter.resize_tensor_input(index, np.shape(inputs[name]))
+        interpreter.allocate_tensors()
+        for name, index in self._inputs.items():
+            interpreter.set_tensor(index, inputs[name])
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(index) for name, index in self._outputs.items()}
+
+    def get_input_details(self) -> dict[str, Details]:
+        return {name: self._interpreter._details(index) for name, index in self._inputs.items()}
+
+    def get_output_details(self) -> dict[str, Details]:
+        return {name: self._interpreter._details(index) for name, index in self._outputs.items()}

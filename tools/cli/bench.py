@@ -1,0 +1,168 @@
+"""`armlet bench`."""
+
+import statistics
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+import armlet
+from armlet.errors import ArmletError, OptionError
+from armlet.options import Options
+from armlet.tools.cli.machine import describe_machine
+from armlet.tools.cli.options import backends_option, comma_separated, json_option, threads_option
+from armlet.tools.cli.output import count, duration, print_json, print_line, print_table, size
+
+Row = dict[str, Any]
+
+
+@click.command(short_help="Time models or operators beside the installed peers.")
+@click.argument("models", metavar="[MODEL[:SHAPE,...]]...", nargs=-1)
+@backends_option
+@threads_option
+@click.option(
+    "-i", "--input", "inputs", metavar="NAME=INPUT", multiple=True, help="For each model that has an input NAME."
+)
+@click.option(
+    "--peers", metavar="NAMES", multiple=True, callback=comma_separated, help="litert, onnxruntime, openvino or none."
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0, 3600), metavar="S", default=0.7, help="Time for each engine.  [default: 0.7]"
+)
+@click.option("--startup/--no-startup", default=True, help="Measure start-up and memory too.  [default: on]")
+@click.option("--operators", is_flag=True, help="Time single operators. Arguments pick them by words in their names.")
+@json_option
+def bench(
+    models: tuple[str, ...],
+    backends: tuple[str, ...],
+    threads: int,
+    inputs: tuple[str, ...],
+    peers: tuple[str, ...],
+    seconds: float,
+    startup: bool,
+    operators: bool,
+    as_json: bool,
+) -> None:
+    """Measure latency, throughput, start-up and memory, and print a report in Markdown, ready to paste.
+
+    Every installed peer that reads the model runs it too, on the same random inputs and number of threads. The ratio
+    is the fastest peer's median over armlet's: above 1, armlet is ahead. Each SHAPE sizes an open input, in order.
+
+    \b
+        armlet bench mobilenet.tflite ocr.onnx:1x3x48x320 --threads 1
+        armlet bench --operators argmax pool3d
+    """
+    if not models and not operators:
+        raise click.UsageError("expected a MODEL, or --operators")
+    threads = Options(threads=threads or None).thread_count
+    report: Row = {"machine": describe_machine(), "threads": threads}
+    if operators:
+        report |= _measure_operators(models, backends[0], threads, seconds)
+    else:
+        report["models"] = [_measure_model(spec, backends, threads, inputs, peers, seconds, startup) for spec in models]
+    ratios = [row["ratio"] for row in report["operators" if operators else "models"] if row["ratio"]]
+    report["geometric_mean"] = statistics.geometric_mean(ratios) if ratios else None
+    if as_json:
+        print_json(report)
+        return
+    machine = report["machine"]
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    print_line(
+        f"{machine['cpu']} ({machine['system']}), target {machine['target']}, {threads} of {machine['cpus']} CPUs"
+    )
+    print_line(versions)
+    (_print_operators if operators else _print_models)(report)
+    if len(ratios) > 1:
+        print_line()
+        print_line(f"Ratio on {len(ratios)}: geometric mean {report['geometric_mean']:.2f}, worst {min(ratios):.2f}")
+
+
+def _measure_model(
+    spec: str,
+    backends: tuple[str, ...],
+    threads: int,
+    inputs: Sequence[str],
+    chosen_peers: Sequence[str],
+    seconds: float,
+    startup: bool,
+) -> Row:
+    from armlet.tools.benchmarks.models import Job, measure_latency, measure_startup
+    from armlet.tools.benchmarks.timing import speedup
+    from armlet.tools.feeds import read_feed, with_shapes
+    from armlet.tools.peers import installed_peers, peers_for
+
+    if unknown := [name for name in chosen_peers if name not in ("none", *installed_peers())]:
+        raise OptionError(f"expected none or an installed peer, one of {installed_peers()}, got {unknown[0]!r}")
+    path, _, shapes = (spec, "", "") if Path(spec).exists() or ":" not in spec else spec.rpartition(":")
+    click.echo(f"Measuring {Path(path).name!r}", err=True)
+    model = armlet.load(path, backends, threads)
+    infos = with_shapes(model.inputs, shapes.split(",") if shapes else ())
+    given = [text for text in inputs if any(text.startswith(f"{info.name}=") for info in infos)]
+    job = Job(path, [read_feed(infos, given, seed=seed, partial=True).arrays for seed in range(2)], threads, backends)
+    model.run(job.feeds[0])
+    engines = ["armlet", *(name for name in peers_for(path) if not chosen_peers or name in chosen_peers)]
+    latency, refusals = measure_latency(job, engines, seconds)
+    if "armlet" in refusals:
+        raise ArmletError(f"{path!r} failed in a process of its own: {refusals['armlet']}")
+    starts = measure_startup(job, list(latency)) if startup else {}
+    return {
+        "name": Path(path).name,
+        "latency": latency,
+        "ratio": speedup(latency),
+        "startup": starts,
+        "refusals": refusals,
+    }
+
+
+def _print_models(report: Row) -> None:
+    latencies, starts = [], []
+    for row in report["models"]:
+        for engine, latency in row["latency"].items():
+            name, ratio = (row["name"], _ratio(row)) if engine == "armlet" else ("", "")
+            times = map(duration, (latency.median_seconds, latency.p90_seconds, latency.p99_seconds))
+            latencies.append([name, engine, *times, count(latency.calls_per_second), ratio])
+            if start := row["startup"].get(engine):
+                times = map(duration, (start.cold_seconds, start.warm_seconds))
+                starts.append([name, engine, *times, size(start.peak_bytes)])
+    print_table(["model", "engine", ">median", ">p90", ">p99", ">calls/s", ">ratio"], latencies, markdown=True)
+    if starts:
+        print_table(["model", "engine", ">cold start", ">warm start", ">peak memory"], starts, markdown=True)
+    if refusals := [(row["name"], *refusal) for row in report["models"] for refusal in row["refusals"].items()]:
+        print_table(["model", "refused by", "reason"], refusals, markdown=True)
+
+
+def _measure_operators(words: Sequence[str], backend: str, threads: int, seconds: float) -> Row:
+    from armlet.tools.benchmarks.cases import CASES, SIZES
+    from armlet.tools.benchmarks.operators import measure_operator, memory_bandwidth
+    from armlet.tools.benchmarks.timing import speedup
+
+    names = [name for name in CASES if not words or any(word.lower() in name.lower() for word in words)]
+    if not names:
+        raise OptionError(f"expected words from {', '.join(CASES)}; got {list(words)}")
+    rows = []
+    for name in names:
+        click.echo(f"Measuring {name}", err=True)
+        for side in SIZES.values():
+            case = CASES[name](side)
+            measured = measure_operator(case, backend, threads, seconds)
+            rows.append({"name": name, **vars(measured), "ratio": speedup(measured.latency)})
+    return {"operators": rows, "bytes_per_second": memory_bandwidth(seconds)}
+
+
+def _print_operators(report: Row) -> None:
+    engines = ("armlet", "numpy", "onnxruntime")
+    rows = []
+    for row in report["operators"]:
+        medians = {engine: latency.median_seconds for engine, latency in row["latency"].items()}
+        rates = [amount / medians["armlet"] / 1e9 for amount in (row["traffic_bytes"], 2 * row["multiply_adds"])]
+        times = [duration(medians.get(engine)) for engine in engines]
+        rows.append([row["name"], row["shape"], *times, _ratio(row), *(f"{x:.1f}" if x else "" for x in rates)])
+    print_table(["operator", "input", *(f">{x}" for x in engines), ">ratio", ">GB/s", ">GOP/s"], rows, markdown=True)
+    bandwidth = report["bytes_per_second"]
+    print_line()
+    print_line(f"One core's memory bandwidth: {size(bandwidth['read'])}/s to read, {size(bandwidth['copy'])}/s to copy")
+
+
+def _ratio(row: Row) -> str:
+    return f"{row['ratio']:.2f}" if row["ratio"] else "-"

@@ -1,0 +1,119 @@
+"""Running a model on armlet or on one of its peers, from named arrays to named arrays.
+
+The peers are only ever timed and compared with. Their start-up is timed through this module, so it imports little.
+"""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+Runner = Callable[[Arrays], Arrays]
+
+
+def litert(path: str, threads: int, every_tensor: bool = False) -> Runner:
+    """With `every_tensor`, the reference kernels run, and each tensor that has a name of its own is an output."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    interpreter = Interpreter(
+        path,
+        num_threads=threads,
+        experimental_op_resolver_type=OpResolverType.BUILTIN_REF if every_tensor else OpResolverType.AUTO,
+        experimental_preserve_all_tensors=every_tensor,
+    )
+    interpreter.allocate_tensors()
+    inputs = [(entry["index"], entry["name"]) for entry in interpreter.get_input_details()]
+    outputs = {entry["name"]: entry["index"] for entry in interpreter.get_output_details()}
+    if every_tensor:
+        tensors = interpreter.get_tensor_details()
+        names = [entry["name"] for entry in tensors]
+        made = {index for op in interpreter._get_ops_details() for index in op["outputs"]}
+        outputs |= {
+            entry["name"]: entry["index"]
+            for entry in tensors
+            if entry["index"] in made and entry["shape"].all() and names.count(entry["name"]) == 1
+        }
+    is_sized = False
+
+    def run(feed: Arrays) -> Arrays:
+        nonlocal is_sized
+        if not is_sized:
+            for (index, _), array in zip(inputs, feed.values(), strict=True):
+                interpreter.resize_tensor_input(index, array.shape)
+            interpreter.allocate_tensors()
+            is_sized = True
+        for index, name in inputs:
+            interpreter.set_tensor(index, feed[name])
+        interpreter.invoke()
+        return {name: interpreter.get_tensor(index) for name, index in outputs.items()}
+
+    return run
+
+
+def onnxruntime(source: str | bytes, threads: int, every_tensor: bool = False) -> Runner:
+    """With `every_tensor`, the graph is not rewritten, and each node's results are outputs."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    if every_tensor:
+        import onnx
+
+        model = onnx.load(source)  # type: ignore[arg-type]
+        made = {name for node in model.graph.node for name in node.output if name}
+        model.graph.output.extend(
+            onnx.ValueInfoProto(name=name) for name in made - {x.name for x in model.graph.output}
+        )
+        source = model.SerializeToString()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
+
+
+def openvino(path: str, threads: int) -> Runner:
+    import openvino as ov
+
+    # Left alone it computes in bfloat16 or float16 where the CPU has them, which is different work.
+    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    compiled = ov.Core().compile_model(path, "CPU", config)
+    request = compiled.create_infer_request()
+    names = [min(output.names, default=str(position)) for position, output in enumerate(compiled.outputs)]
+    return lambda feed: dict(zip(names, request.infer([*feed.values()], share_inputs=True).values(), strict=True))
+
+
+class Peer(NamedTuple):
+    module: str
+    distribution: str
+    formats: tuple[str, ...]
+    start: Callable[..., Runner]
+
+
+PEERS = {
+    "litert": Peer("ai_edge_litert", "ai-edge-litert", ("tflite",), litert),
+    "onnxruntime": Peer("onnxruntime", "onnxruntime", ("onnx",), onnxruntime),
+    "openvino": Peer("openvino", "openvino", ("tflite", "onnx"), openvino),
+}
+
+
+def installed_peers() -> list[str]:
+    return [name for name, peer in PEERS.items() if find_spec(peer.module)]
+
+
+def peers_for(path: str) -> list[str]:
+    """The installed peers that read this file, the format's own runtime first."""
+    return [name for name in installed_peers() if path.lower().rpartition(".")[2] in PEERS[name].formats]
+
+
+def start(engine: str, path: str, threads: int, backends: tuple[str, ...]) -> Runner:
+    """Load a model on "armlet" or on a peer. Only armlet has `backends`."""
+    if engine in PEERS:
+        return PEERS[engine].start(path, threads)
+    import armlet
+
+    return armlet.load(path, backends, threads).run
