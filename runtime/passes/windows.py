@@ -1,0 +1,138 @@
+"""Lets convolutions and pools do their own padding, cropping and dilation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from armlet import ops
+from armlet.graph import Layer, Tensor
+from armlet.ops.window import WindowAxis
+from armlet.passes.hints import inverse, permutation_of
+from armlet.passes.rewriter import Rewriter, rule
+
+Pairs = tuple[tuple[int, int], ...]
+
+
+def always_covers_data(axes: Sequence[WindowAxis]) -> bool:
+    """Whether it is certain that no window lies wholly in the padding."""
+    return all(
+        axis.before < axis.span
+        and (axis.output - 1) * axis.stride < axis.before + axis.size
+        and axis.dilation <= axis.size
+        for axis in axes
+    )
+
+
+def _spatial_pad(net: Rewriter, x: Tensor, channels_first: bool) -> tuple[Tensor, Pairs, np.ndarray] | None:
+    """If x is a tensor with constant cells around its spatial axes: that tensor, the counts, and the stored value."""
+    pad = net.producer(x, "Pad")
+    if not pad or not isinstance(op := pad.op, ops.Pad) or op.mode != "constant":
+        return None
+    spatial, channels = (op.pads[2:], op.pads[1]) if channels_first else (op.pads[1:-1], op.pads[-1])
+    if any(op.pads[0]) or any(channels) or not pad.inputs[0].info.size:
+        return None
+    return pad.inputs[0], tuple(spatial), op.stored_value(x.info)
+
+
+def _widened(axes: Sequence[WindowAxis], pads: Pairs) -> Pairs:
+    return tuple((axis.before + before, axis.after + after) for axis, (before, after) in zip(axes, pads, strict=True))
+
+
+@rule("Conv")
+def pad_in_conv(net: Rewriter, layer: Layer) -> Tensor | None:
+    op, (x, weights, *bias) = layer.op, layer.inputs
+    assert isinstance(op, ops.Conv)
+    if not (padded := _spatial_pad(net, x, False)) or padded[2] != x.info.zero_point:
+        return None
+    padding = _widened(op.axes(x.info, weights.info), padded[1])
+    return net.redo(layer, padded[0], weights, *bias, op=replace(op, padding=padding))
+
+
+def _least_value(net: Rewriter, x: Tensor) -> float:
+    """A bound below every stored value of x."""
+    if x.dtype.kind != "f":
+        return np.iinfo(x.dtype).min
+    clip = net.producer(x, "clip")
+    if clip and isinstance(clip.op, ops.Elementwise):
+        return min(clip.op.parameters)
+    return 0 if net.producer(x, "relu") else -np.inf
+
+
+@rule("Pool")
+def pad_in_pool(net: Rewriter, layer: Layer) -> Tensor | None:
+    """Zeros are padding that an average counts. Cells that can never be the largest are padding to a maximum."""
+    op, (x,) = layer.op, layer.inputs
+    assert isinstance(op, ops.Pool)
+    if not op.window or op.ceil or not (padded := _spatial_pad(net, x, op.channels_first)):
+        return None
+    (source, pads, fill), axes = padded, op.axes(x.info)
+    merged = replace(op, padding=_widened(axes, pads), count_padding=op.function != "max")
+    if op.function == "max":
+        is_same = fill <= _least_value(net, source) and always_covers_data(merged.axes(source.info))
+    else:
+        is_same = fill == x.info.zero_point and (op.count_padding or not any(a.before or a.after for a in axes))
+    return net.redo(layer, source, op=merged) if is_same else None
+
+
+@rule("Pool")
+def single_cell_pool(net: Rewriter, layer: Layer) -> Tensor | None:
+    op, (x,), (output,) = layer.op, layer.inputs, layer.outputs
+    assert isinstance(op, ops.Pool)
+    axes = op.axes(x.info)
+    if op.function == "l2" or (x.dtype, x.quantization) != (output.dtype, output.quantization):
+        return None
+    if any(a.window > 1 or a.before or a.after or a.reach > a.size for a in axes):
+        return None
+    return net.index(x, *[slice(None)] * (1 + op.channels_first), *[slice(0, a.reach, a.stride) for a in axes])
+
+
+@rule("StridedSlice")
+def crop_in_conv(net: Rewriter, layer: Layer) -> Tensor | None:
+    """Outputs that are cropped away need not be computed, if less padding is all that it takes."""
+    op, (full,) = layer.op, layer.inputs
+    conv = net.private_producer(full, "Conv")
+    assert isinstance(op, ops.StridedSlice)
+    if not conv or not isinstance(conv.op, ops.Conv):
+        return None
+    entries = op.index(full.shape)
+    kept = [range(n)[entry] for n, entry in zip(full.shape, entries, strict=False) if isinstance(entry, slice)]
+    if not len(kept) == len(entries) == full.rank or (kept[0], kept[-1]) != (
+        range(full.shape[0]),
+        range(full.shape[-1]),
+    ):
+        return None
+    padding = []
+    for axis, cells in zip(conv.op.axes(conv.inputs[0].info, conv.inputs[1].info), kept[1:-1], strict=True):
+        before, after = axis.before - cells[0] * axis.stride, axis.after - (axis.output - 1 - cells[-1]) * axis.stride
+        if cells.step != 1 or min(before, after) < 0:
+            return None
+        padding.append((before, after))
+    return net.redo(conv, *conv.inputs, op=replace(conv.op, padding=tuple(padding)))
+
+
+@rule("Transpose")
+def batched_blocks_as_dilation(net: Rewriter, layer: Layer) -> Tensor | None:
+    """Space to batch, a plain convolution, then batch to space is how TensorFlow spells a dilated convolution."""
+    chain = [layer]
+    for kind in ("Reshape", "Conv", "Reshape", "Transpose"):
+        if not (earlier := net.private_producer(chain[-1].inputs[0], kind)):
+            return None
+        chain.append(earlier)
+    conv, to_batch = chain[2], chain[4]
+    op, (batched, weights, *bias), cells = conv.op, conv.inputs, to_batch.inputs[0]
+    assert isinstance(op, ops.Conv)
+    rank = batched.rank - 2
+    order = (*range(2, 2 * rank + 1, 2), 0, *range(1, 2 * rank + 2, 2))
+    if permutation_of(to_batch) != order or permutation_of(layer) != inverse(order):
+        return None
+    batch, counts, block = cells.shape[0], cells.shape[1:-1:2], cells.shape[2:-1:2]
+    if batched.shape[1:] != (*counts, cells.shape[-1]):
+        return None
+    if layer.inputs[0].shape != (*block, batch, *conv.outputs[0].shape[1:]):
+        return None
+    if any(a.before or a.after or a.stride > 1 or a.dilation > 1 for a in op.axes(batched.info, weights.info)):
+        return None
+    x = net.reshape(cells, (batch, *(count * size for count, size in zip(counts, block, strict=True)), cells.shape[-1]))
+    dilated = net.redo(conv, x, weights, *bias, op=replace(op, padding="valid", dilations=block))
+    return net.reshape(dilated, layer.outputs[0].shape)
