@@ -68,6 +68,7 @@ FAMILIES = {
     "control": "If Loop",
     "custom": "Custom",
     "dense": "Activation AddMulAdd FakeQuantization Fill FullyConnected",
+    "detection": "DetectionPostProcess SelectBoxes",
     "elementwise": "Cast Dequantize Elementwise Quantize Reinterpret",
     "imported": "Imported",
     "indexing": "Gather GatherND NonZero Resample ScatterND",
@@ -77,6 +78,7 @@ FAMILIES = {
     "recurrent": "Lstm",
     "reduction": "ArgMinMax CumSum Normalize Reduce Softmax TopK",
     "resize": "Resize",
+    "signal": "Rfft",
     "transposed": "ConvTranspose",
     "window": "Conv Pool",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -39,6 +39,9 @@ class Lstm(Composite):
     With a quantised x the products are integer, gates are 16-bit, and the states keep their own quantisation.
     Integer biases then count in steps of their product, or in 1/1024 steps of the norm coefficients.
     """
+
+    kept_quantized: ClassVar[tuple[str, ...]] = ()
+    """The weights that a subclass's `multiply` takes as they are beside a float x."""
 
     optional: tuple[str, ...] = ()
     coupled: str = ""
@@ -103,7 +106,8 @@ class Lstm(Composite):
         if not x.quantization:
             steps = net.real(steps)
             hidden, cell = (net.convert(state, steps.info) for state in (hidden, cell))
-            operands = {key: t if key == "lengths" else net.convert(t, steps.info) for key, t in operands.items()}
+            kept = ("lengths", *self.kept_quantized)
+            operands = {key: t if key in kept else net.convert(t, steps.info) for key, t in operands.items()}
         unit = _Unit(self, net, operands, hidden.info, cell.info)
         inputs = unit.product(steps, "input_weights", None if "norm" in operands else operands.get("bias"))
         outputs = []
@@ -120,6 +124,9 @@ class Lstm(Composite):
         shape = (*x.shape[:-1], hidden.shape[1])
         sequence = net.stack(outputs[:: order.step], time) if outputs else net.full(shape, 0, hidden.info)
         return list(map(net.convert, (net.reshape(sequence, shape), hidden, cell), wanted))
+
+    def multiply(self, net: Tracer, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None) -> Tensor:
+        return net.matmul(x, matrix, bias, like=like)
 
     @property
     def gates(self) -> list[str]:
@@ -193,7 +200,7 @@ class _Unit:
         return self.net.layer(activation, x, like=self._fixed(2**-15) if bounded else None)
 
     def product(self, x: Tensor, matrix: str, bias: Tensor | None = None, like: TensorInfo = _FLOAT) -> Tensor:
-        return self.net.matmul(x, self.matrices[matrix], bias, like=like if self.quantized else None)
+        return self.op.multiply(self.net, x, self.matrices[matrix], bias, like if self.quantized else None)
 
     def _gate(self, gate: str, total: Tensor, cell: Tensor) -> Tensor:
         net, op = self.net, self.op

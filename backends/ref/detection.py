@@ -1,0 +1,83 @@
+"""Layers that choose among overlapping boxes."""
+
+import numpy as np
+
+from armlet.backends.ref.table import implements
+from armlet.graph import Layer
+from armlet.ops.detection import DetectionPostProcess, SelectBoxes
+
+
+def overlaps(box: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Intersection over union of (ymin, xmin, ymax, xmax) corners. A box without area overlaps nothing."""
+    area, areas = np.prod(box[2:] - box[:2]), np.prod(others[:, 2:] - others[:, :2], 1)
+    shared = np.prod(np.maximum(np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2]), 0), 1)
+    return np.where((area <= 0) | (areas <= 0), 0, shared / (area + areas - shared))
+
+
+def _best_first(scores: np.ndarray) -> np.ndarray:
+    return np.argsort(-scores, kind="stable")
+
+
+def _suppress(op: DetectionPostProcess, corners: np.ndarray, scores: np.ndarray, most: int) -> np.ndarray:
+    candidates = np.flatnonzero(scores >= np.float32(op.score_threshold))
+    candidates, kept = candidates[_best_first(scores[candidates])], list[int]()
+    while candidates.size and len(kept) < most:
+        best, rest = candidates[0], candidates[1:]
+        kept.append(best)
+        candidates = rest[~(overlaps(corners[best], corners[rest]) > np.float32(op.iou_threshold))]
+    return np.array(kept, np.int64)
+
+
+def _decode(op: DetectionPostProcess, boxes: np.ndarray, anchors: np.ndarray) -> np.ndarray:
+    offsets = boxes[:, :4].astype(np.float64) / np.array(op.scales, np.float32)
+    centres = (offsets[:, :2] * anchors[:, 2:] + anchors[:, :2]).astype(np.float32)
+    halves = (0.5 * np.exp(offsets[:, 2:]) * anchors[:, 2:]).astype(np.float32)
+    return np.concatenate([centres - halves, centres + halves], 1)
+
+
+@implements(DetectionPostProcess)
+def detection_post_process(
+    op: DetectionPostProcess, layer: Layer, boxes: np.ndarray, scores: np.ndarray, anchors: np.ndarray
+) -> list[np.ndarray]:
+    corners, scores = _decode(op, boxes[0], anchors), scores[0, :, -op.num_classes :]
+    if op.use_regular_nms:
+        by_class = [_suppress(op, corners, column, op.detections_per_class) for column in scores.T]
+        chosen, classes = np.concatenate(by_class), np.repeat(np.arange(op.num_classes), list(map(len, by_class)))
+        best = _best_first(scores[chosen, classes])[: op.max_detections]
+        chosen, classes, rows, count = chosen[best], classes[best], np.arange(len(best)), len(best)
+    else:
+        kept = _suppress(op, corners, np.fmax.reduce(scores, 1), op.max_detections)
+        classes, count = _best_first(scores[kept])[:, : op.max_classes_per_detection], len(kept)
+        chosen = kept[:, None]
+        rows = np.arange(count)[:, None] * op.max_classes_per_detection + np.arange(classes.shape[1])
+    outputs = [np.zeros(x.shape, np.float32) for x in layer.outputs[:3]]
+    for output, values in zip(outputs, (corners[chosen], classes, scores[chosen, classes]), strict=True):
+        output[0, rows] = values
+    return [*outputs, np.array([count], np.float32)]
+
+
+@implements(SelectBoxes)
+def select_boxes(
+    op: SelectBoxes,
+    layer: Layer,
+    boxes: np.ndarray,
+    scores: np.ndarray,
+    iou_threshold: np.ndarray,
+    score_threshold: np.ndarray,
+    sigma: np.ndarray,
+) -> list[np.ndarray]:
+    corners = np.concatenate([np.minimum(boxes[:, :2], boxes[:, 2:]), np.maximum(boxes[:, :2], boxes[:, 2:])], 1)
+    indices, kept_scores, count = np.zeros(op.count, np.int32), np.zeros(op.count, np.float32), 0
+    candidates = np.flatnonzero(scores > score_threshold)
+    scores = scores[candidates]
+    while candidates.size and count < op.count:
+        best = scores.argmax()
+        indices[count], kept_scores[count] = candidates[best], scores[best]
+        count += 1
+        overlap = overlaps(corners[candidates[best]], corners[candidates])
+        if sigma > 0:
+            scores = scores * np.exp(-0.5 / sigma * overlap * overlap)
+        alive = ~(overlap >= iou_threshold) & (scores > score_threshold)
+        alive[best] = False
+        candidates, scores = candidates[alive], scores[alive]
+    return [indices, kept_scores, np.array(count, np.int32)]

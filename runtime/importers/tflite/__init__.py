@@ -1,0 +1,47 @@
+"""TFLite's operators as armlet's layers. Only `reader` and what it imports need the `tflite` package."""
+
+from collections.abc import Sequence
+from importlib import import_module
+
+from armlet.errors import ModelError, UnsupportedError, expect
+from armlet.graph import Tensor
+from armlet.importers.tflite import signal
+from armlet.importers.tflite.table import CONVERTERS
+from armlet.ops.imported import Imported
+from armlet.tensor import TensorInfo
+from armlet.tracer import Tracer
+
+for _family in ("control", "detection", "elementwise", "indexing", "movement", "recurrent", "reduction", "window"):
+    import_module(f"{__name__}.{_family}")
+
+OPERATORS = tuple(sorted(CONVERTERS))
+"""The name of every supported builtin and custom operator."""
+
+
+def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    if op.operator not in CONVERTERS:
+        raise UnsupportedError("armlet lacks this operator")
+    converter, declared = CONVERTERS[op.operator], net.like
+    converter.check_inputs(inputs)
+    converter.check_options(op.attributes)
+    expect(declared, "an output", "none")
+    options = {key: value for key, value in op.attributes.items() if key in converter.options}
+
+    def outputs_for(arguments: Sequence[Tensor | None]) -> list[Tensor]:
+        result = converter.function(net, *arguments, **options)
+        return [result] if isinstance(result, Tensor) else list(result)
+
+    try:
+        by_parts = converter.linear and any(x and x.dtype.kind == "c" for x in inputs)
+        outputs = signal.by_parts(net, outputs_for, inputs) if by_parts else outputs_for(inputs)
+    except (TypeError, ValueError, LookupError, ArithmeticError) as error:
+        # Custom options are untyped, so a damaged file can put any value in any place.
+        raise ModelError(f"expected inputs and options that suit the operator: {error}") from error
+    expect(len(outputs) == len(declared), f"{len(outputs)} outputs", len(declared))
+    return [_as_declared(net, x, info) for x, info in zip(outputs, declared, strict=True)]
+
+
+def _as_declared(net: Tracer, x: Tensor, declared: TensorInfo) -> Tensor:
+    """LiteRT's kernels that move data copy its bytes, which then mean what the output's quantisation says."""
+    expect(x.dtype == declared.dtype, f"an output of type {x.dtype}", declared.dtype)
+    return net.reinterpret(x, declared.quantization)

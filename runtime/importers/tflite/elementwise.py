@@ -1,0 +1,140 @@
+"""Arithmetic, comparisons, activations and conversions."""
+
+import functools
+
+import numpy as np
+
+from armlet import ops
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.importers.tflite import signal
+from armlet.importers.tflite.table import converts, family, fused, require_rank
+from armlet.tracer import Tracer
+
+
+def _same_names(names: str) -> dict[str, str]:
+    return {name: name.lower() for name in names.split()}
+
+
+def _unary(function: str, net: Tracer, x: Tensor) -> Tensor:
+    return net.elementwise(function, x, like=net.like[0])
+
+
+def _bounded(bounds: tuple[float, float], net: Tracer, x: Tensor) -> Tensor:
+    return net.clip(x, *bounds, like=net.like[0])
+
+
+def _binary(function: str, net: Tracer, a: Tensor, b: Tensor) -> Tensor:
+    return net.elementwise(function, a, b, like=net.like[0])
+
+
+def _arithmetic(function: str, net: Tracer, a: Tensor, b: Tensor, *, fused_activation_function: int = 0) -> Tensor:
+    if function == "mul" and a.dtype.kind == "c":
+        expect(not fused_activation_function, "no activation on complex numbers", fused_activation_function)
+        return signal.multiply(net, a, b)
+    return fused(net, fused_activation_function, lambda like: net.elementwise(function, a, b, like=like))
+
+
+family(_unary, _same_names("ABS CEIL COS EXP FLOOR HARD_SWISH LOG NEG RELU ROUND RSQRT SIGN SIN SQRT SQUARE TANH"))
+family(_unary, {"LOGISTIC": "sigmoid", "LOGICAL_NOT": "not"})
+family(_bounded, {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)})
+family(_binary, _same_names("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"))
+family(_binary, _same_names("ATAN2 FLOOR_DIV MAXIMUM MINIMUM POW PRELU SQUARED_DIFFERENCE"))
+family(_binary, {"FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or", "BITWISE_XOR": "xor"})
+family(_arithmetic, _same_names("ADD SUB"), ignores="pot_scale_int16", linear=True)
+family(_arithmetic, _same_names("MUL DIV"))
+
+
+@converts("RIGHT_SHIFT")
+def right_shift(net: Tracer, x: Tensor, count: Tensor) -> Tensor:
+    return net.elementwise("shift_right", x, net.clip(count, 0, 8 * x.dtype.itemsize - 1))
+
+
+@converts("ELU")
+def elu(net: Tracer, x: Tensor) -> Tensor:
+    return net.elementwise("elu", x, parameters=(1.0,), like=net.like[0])
+
+
+@converts("LEAKY_RELU")
+def leaky_relu(net: Tracer, x: Tensor, *, alpha: float = 0.0) -> Tensor:
+    return net.elementwise("leaky_relu", x, parameters=(alpha,), like=net.like[0])
+
+
+@converts("GELU")
+def gelu(net: Tracer, x: Tensor, *, approximate: bool = False) -> Tensor:
+    return _unary("gelu_tanh" if approximate else "gelu", net, x)
+
+
+@converts("ADD_N", linear=True)
+def add_n(net: Tracer, first: Tensor, *others: Tensor) -> Tensor:
+    terms = [net.dequantize(x) if x.quantization else x for x in (first, *others)]
+    return net.convert(functools.reduce(net.add, terms), net.like[0])
+
+
+@converts("SELECT_V2")
+def select_v2(net: Tracer, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return net.where(condition, net.reinterpret(a, None), net.reinterpret(b, None))
+
+
+@converts("SELECT")
+def select(net: Tracer, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """A condition of rank 1 chooses whole rows."""
+    if condition.rank == 1 and a.rank > 1:
+        condition = net.reshape(condition, condition.shape + (1,) * (a.rank - 1))
+    return select_v2(net, condition, a, b)
+
+
+@converts("CAST", ignores="in_data_type out_data_type")
+def cast(net: Tracer, x: Tensor) -> Tensor:
+    dtype = net.like[0].dtype
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        x = signal.parts(net, x)[0]
+    if dtype.kind == "c" and x.dtype.kind != "c":
+        real = net.cast(x, np.float32)
+        return signal.from_parts(net, real, net.full(real.shape, 0, real.info))
+    return net.cast(x, dtype)
+
+
+@converts("BITCAST")
+def bitcast(net: Tracer, x: Tensor) -> Tensor:
+    """A narrower type gains a last axis, lowest bytes first, and a wider type takes it away."""
+    dtype = net.like[0].dtype
+    source, target = (np.dtype(f"u{size}") for size in (x.dtype.itemsize, dtype.itemsize))
+    narrow, wide = sorted((source, target))
+    shifts = np.arange(0, 8 * wide.itemsize, 8 * narrow.itemsize, dtype=wide)
+    bits = net.reinterpret(x, None, source)
+    if source > target:
+        bits = net.cast(net.elementwise("shift_right", net.expand_dims(bits, [-1]), shifts), target)
+    elif source < target:
+        expect(x.shape[-1:] == shifts.shape, f"a last axis of {len(shifts)}", x.info)
+        bits = net.reduce("sum", net.elementwise("shift_left", net.cast(bits, target), shifts), [-1])
+    return net.reinterpret(bits, None, dtype)
+
+
+@converts("QUANTIZE")
+def quantize(net: Tracer, x: Tensor) -> Tensor:
+    like = net.like[0]
+    expect(x.info.is_real and like.quantization, "a real input and a quantised output", f"{x.info} and {like}")
+    return net.convert(x, like)
+
+
+@converts("DEQUANTIZE")
+def dequantize(net: Tracer, x: Tensor) -> Tensor:
+    like = net.like[0]
+    expect(x.info.is_real and like.dtype.kind == "f", "a real input and a float output", f"{x.info} and {like}")
+    return net.convert(x, like)
+
+
+@converts("FAKE_QUANT")
+def fake_quant(net: Tracer, x: Tensor, *, min: float = 0.0, max: float = 0.0, num_bits: int = 0) -> Tensor:
+    return net.layer(ops.FakeQuantization(min, max, num_bits), x)
+
+
+@converts("BUCKETIZE")
+def bucketize(net: Tracer, x: Tensor, *, boundaries: list[float] | None = None) -> Tensor:
+    edges = net.constant(boundaries or [], np.float32)
+    require_rank(edges, "boundaries", 1)
+    if x.dtype == np.float64:
+        edges = net.cast(edges, np.float64)
+    below = net.elementwise("less", net.expand_dims(net.cast(x, edges.dtype), [-1]), edges)
+    return net.sub(edges.shape[0], net.reduce("sum", net.cast(below, np.int32), [-1]))

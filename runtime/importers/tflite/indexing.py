@@ -1,0 +1,187 @@
+"""Operators that address elements through indices. LiteRT takes no index as counting from the end."""
+
+import numpy as np
+
+from armlet import ops
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.importers.tflite.table import converts, counting, family, integer, integers, require_rank
+from armlet.ops.base import require_indices
+from armlet.tensor import normalize_axes, normalize_axis
+from armlet.tracer import Tracer
+
+
+def _take(net: Tracer, x: Tensor | np.ndarray, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:
+    return net.layer(ops.Gather(axis, batch_dims, from_end=False), x, indices)
+
+
+def _scatter(net: Tracer, function: str, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
+    return net.layer(ops.ScatterND(function, from_end=False), x, indices, updates)
+
+
+def _stored(net: Tracer, x: Tensor) -> Tensor:
+    return net.reinterpret(x, None)
+
+
+def _aligned(net: Tracer, x: Tensor, axis: int, rank: int) -> Tensor:
+    """A vector, shaped to broadcast along one axis."""
+    return net.reshape(x, [x.info.size] + [1] * (rank - 1 - axis))
+
+
+@converts("GATHER", linear=True)
+def gather(net: Tracer, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
+    x = _stored(net, x) if x.quantization and x.quantization.axis is not None else x
+    return _take(net, x, indices, axis, batch_dims + indices.rank if batch_dims < 0 else batch_dims)
+
+
+@converts("GATHER_ND", linear=True)
+def gather_nd(net: Tracer, x: Tensor, indices: Tensor) -> Tensor:
+    return net.layer(ops.GatherND(from_end=False), x, indices)
+
+
+@converts("EMBEDDING_LOOKUP")
+def embedding_lookup(net: Tracer, indices: Tensor, table: Tensor) -> Tensor:
+    """A quantised table with a float output has only the chosen rows dequantised."""
+    require_rank(indices, "indices", 1)
+    quantization = table.quantization
+    if not quantization or net.like[0].dtype.kind != "f":
+        return gather(net, table, indices)
+    symmetric = not any(quantization.zero_points) and table.dtype.itemsize == 1 and not quantization.axis
+    expect(symmetric, "an 8-bit table with a zero point of 0, and scales by row", table.info)
+    rows = net.cast(_take(net, net.reinterpret(table, None, np.int8), indices), np.float32)
+    if quantization.axis is None:
+        return net.mul(rows, quantization.scale)
+    scales = _take(net, np.array(quantization.scales, np.float32), indices)
+    return net.mul(rows, _aligned(net, scales, 0, rows.rank))
+
+
+@converts("SCATTER_ND")
+def scatter_nd(net: Tracer, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
+    """Updates to one place add up."""
+    zeros = net.full(integers(net, shape, "the shape"), 0, updates.info)
+    return _scatter(net, "max" if updates.dtype == bool else "add", zeros, indices, updates)
+
+
+@converts("SPARSE_TO_DENSE", ignores="validate_indices")
+def sparse_to_dense(net: Tracer, indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
+    require_rank(indices, "indices", 0, 1, 2)
+    indices = indices if indices.rank == 2 else net.reshape(indices, (indices.info.size, 1))
+    dense = net.broadcast_to(net.reshape(_stored(net, default), ()), integers(net, shape, "the shape"))
+    return _scatter(net, "update", dense, indices, net.broadcast_to(_stored(net, values), indices.shape[:1]))
+
+
+def _segments(function: str, net: Tracer, x: Tensor, ids: Tensor, count: int) -> Tensor:
+    """Rows with a negative id go to a spare first segment, which is dropped."""
+    require_indices(ids.info)
+    expect(count >= 0 and x.dtype.kind in "if", "numbers, and a count of segments", f"{x.info} and {count}")
+    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    start = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[function]
+    segments = net.full((count + 1, *x.shape[ids.rank :]), start, x.info)
+    places = net.expand_dims(net.add(net.maximum(net.cast(ids, np.int64), -1), 1), [-1])
+    return net.along(_scatter(net, function, segments, places, x), 0, slice(1, None))
+
+
+def _unsorted_segments(function: str, net: Tracer, x: Tensor, ids: Tensor, count: Tensor) -> Tensor:
+    return _segments(function, net, x, ids, integer(net, count, "the number of segments"))
+
+
+family(
+    _unsorted_segments,
+    {f"UNSORTED_SEGMENT_{name}": f for name, f in {"SUM": "add", "PROD": "mul", "MAX": "max", "MIN": "min"}.items()},
+)
+
+
+@converts("SEGMENT_SUM")
+def segment_sum(net: Tracer, x: Tensor, ids: Tensor) -> Tensor:
+    require_rank(ids, "segment ids", 1)
+    last = integer(net, net.reduce("max", ids), "the last segment") if ids.info.size else -1
+    return _segments("add", net, x, ids, last + 1)
+
+
+@converts("ONE_HOT")
+def one_hot(net: Tracer, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0) -> Tensor:
+    require_indices(indices.info)
+    rank, axis = indices.rank + 1, normalize_axis(axis, indices.rank + 1)
+    classes = _aligned(net, counting(net, integer(net, depth, "the depth"), np.int64), axis, rank)
+    hot = net.elementwise("equal", net.expand_dims(net.cast(indices, np.int64), [axis]), classes)
+    return net.where(hot, *(net.reshape(_stored(net, x), ()) for x in (on, off)))
+
+
+@converts("WHERE")
+def where(net: Tracer, condition: Tensor) -> Tensor:
+    return net.cast(net.layer(ops.NonZero(), _stored(net, condition)), net.like[0].dtype)
+
+
+@converts("UNIQUE", ignores="idx_out_type")
+def unique(net: Tracer, x: Tensor) -> list[Tensor]:
+    """The distinct values in the order that they first appear, and each element's place among them."""
+    require_rank(x, "an input", 1)
+    size = x.shape[0]
+    if not size:
+        return [x, net.constant([], net.like[-1].dtype)]
+    # The sort is stable, so each run of equal values starts with the one that came first.
+    ordered, origins = net.layer_outputs(ops.TopK(size, largest=False), _stored(net, x))
+    changes = net.elementwise("not_equal", net.index(ordered, slice(1, None)), net.index(ordered, slice(-1)))
+    starts = net.concat([np.ones(1, bool), changes])
+    firsts = _take(net, origins, net.reshape(net.layer(ops.NonZero(), starts), [-1]))
+    kept, runs = net.layer_outputs(ops.TopK(firsts.shape[0], largest=False), firsts)
+    run_of_sorted = net.sub(net.layer(ops.CumSum(), net.cast(starts, np.int64)), 1)
+    places = _take(net, _inverse(net, runs), _take(net, run_of_sorted, _inverse(net, origins)))
+    return [_take(net, x, kept), net.cast(places, net.like[-1].dtype)]
+
+
+def _inverse(net: Tracer, permutation: Tensor) -> Tensor:
+    return net.layer_outputs(ops.TopK(permutation.shape[0], largest=False), permutation)[1]
+
+
+@converts("REVERSE_SEQUENCE")
+def reverse_sequence(net: Tracer, x: Tensor, lengths: Tensor, *, seq_dim: int = 0, batch_dim: int = 0) -> Tensor:
+    leading = normalize_axes((batch_dim, seq_dim), x.rank)
+    order = [*leading, *(axis for axis in range(x.rank) if axis not in leading)]
+    require_rank(lengths, "lengths", 1)
+    require_indices(lengths.info)
+    steps, ends = counting(net, x.shape[seq_dim], np.int64), net.expand_dims(net.cast(lengths, np.int64), [1])
+    sources = net.where(net.elementwise("less", steps, ends), net.sub(net.sub(ends, 1), steps), steps)
+    return net.transpose(_take(net, net.transpose(x, order), sources, 1, 1), map(order.index, range(x.rank)))
+
+
+def _diagonal(net: Tracer, rows: int, columns: int) -> Tensor:
+    return net.elementwise("equal", net.expand_dims(counting(net, rows), [1]), counting(net, columns))
+
+
+@converts("MATRIX_DIAG")
+def matrix_diag(net: Tracer, diagonal: Tensor) -> Tensor:
+    size = diagonal.shape[normalize_axis(-1, diagonal.rank)]
+    zero = net.constant(diagonal.info.zero_point, diagonal.dtype)
+    matrix = net.where(_diagonal(net, size, size), net.expand_dims(_stored(net, diagonal), [-1]), zero)
+    return net.reinterpret(matrix, diagonal.quantization)
+
+
+@converts("MATRIX_SET_DIAG")
+def matrix_set_diag(net: Tracer, x: Tensor, diagonal: Tensor) -> Tensor:
+    expect(x.rank >= 2, "an input of rank 2 or more", x.info)
+    *batch, rows, columns = x.shape
+    shape = (*batch, min(rows, columns))
+    expect(diagonal.shape == shape, f"a diagonal of shape {shape}", diagonal.info)
+    by_row = net.pad(_stored(net, diagonal), [(0, 0)] * len(batch) + [(0, rows - shape[-1])])
+    return net.where(_diagonal(net, rows, columns), net.expand_dims(by_row, [-1]), _stored(net, x))
+
+
+@converts("DYNAMIC_UPDATE_SLICE")
+def dynamic_update_slice(net: Tracer, x: Tensor, update: Tensor, start: Tensor) -> Tensor:
+    """The start moves back as far as the update needs to fit. One plan serves every start."""
+    fits = update.rank == x.rank and all(m <= n for m, n in zip(update.shape, x.shape, strict=True))
+    expect(fits, f"an update that fits in {x.info}", update.info)
+    expect(start.shape == (x.rank,) and start.dtype.kind == "i", f"{x.rank} integers for the start", start.info)
+    if not update.info.size:
+        return x
+    spread, covered = _stored(net, update), net.constant(True)
+    for axis, (size, extent) in enumerate(zip(update.shape, x.shape, strict=True)):
+        if size < extent:
+            first = net.cast(net.clip(net.along(start, 0, axis), 0, extent - size), np.int32)
+            offsets = net.sub(counting(net, extent), first)
+            cells = net.clip(offsets, 0, size - 1)
+            inside = _aligned(net, net.elementwise("equal", cells, offsets), axis, x.rank)
+            covered = net.elementwise("and", covered, inside)
+            spread = spread if size == 1 else _take(net, spread, cells, axis)
+    return net.where(covered, spread, _stored(net, x))

@@ -1,0 +1,88 @@
+"""Sums of products in each of TFLite's number formats.
+
+A float input with 8-bit weights is "dynamic range": as in LiteRT's hybrid kernels, each batch of the input is
+quantised while the model runs, the product is taken in integers, and the sums are scaled back to float.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.quantization import parameters
+from armlet.tensor import TensorInfo
+from armlet.tracer import Tracer
+
+_SMALLEST_RANGE = 1e-30  # keeps a batch of zeros from dividing by zero
+
+
+class Dynamic(NamedTuple):
+    """A float tensor as (values - zero_point) * scale, with a scale and perhaps a zero point for each batch."""
+
+    values: Tensor
+    scale: Tensor
+    zero_point: Tensor | None
+
+
+def is_hybrid(x: Tensor, weights: Tensor) -> bool:
+    return x.dtype.kind == "f" and weights.dtype.kind in "iu"
+
+
+def quantize_batches(net: Tracer, x: Tensor, axes: Iterable[int], asymmetric: bool) -> Dynamic:
+    """Quantise to int8, with the range that each batch has over `axes`."""
+    x, zero_point = net.cast(x, np.float32), None
+    if asymmetric:
+        low = net.minimum(net.reduce("min", x, axes, True), 0.0)
+        span, levels = net.sub(net.relu(net.reduce("max", x, axes, True)), low), 255.0
+    else:
+        span, levels = net.reduce("max", net.elementwise("abs", x), axes, True), 127.0
+    span = net.maximum(span, _SMALLEST_RANGE)
+    inverse = net.div(levels, span)
+    steps = net.mul(x, inverse)
+    if asymmetric:
+        offset = net.elementwise("round", net.sub(-128.0, net.mul(low, inverse)))
+        steps, zero_point = net.add(steps, offset), net.cast(offset, np.int32)
+    return Dynamic(net.cast(net.elementwise("round", steps), np.int8), net.div(span, levels), zero_point)
+
+
+def signed_weights(net: Tracer, weights: Tensor, channel_axis: int) -> Tensor:
+    """A hybrid product's weights as int8. Early converters labelled these signed bytes as uint8."""
+    quantization = weights.quantization
+    expect(quantization and weights.dtype.itemsize == 1, "float or quantised 8-bit weights", weights.info)
+    assert quantization is not None
+    expect(not any(quantization.zero_points), "weights with a zero point of 0", max(quantization.zero_points, key=abs))
+    expect(quantization.axis in (None, channel_axis), "a scale for each output channel", f"axis {quantization.axis}")
+    return net.reinterpret(weights, quantization, np.int8)
+
+
+def hybrid(
+    net: Tracer, x: Dynamic, weights: Tensor, total: Tensor, product_of_ones: Callable[[], Tensor], bias: Tensor | None
+) -> Tensor:
+    """The float result, from the int32 sums of x's values times the weights, and of the weights each output uses."""
+    if x.zero_point:
+        total = net.sub(total, net.mul(x.zero_point, product_of_ones()))
+    result = net.mul(net.mul(net.cast(total, np.float32), x.scale), parameters(weights.info)[0].ravel())
+    if bias is None:
+        return result
+    expect(bias.shape == result.shape[-1:], f"a bias of shape {result.shape[-1:]}", bias.info)
+    return net.add(result, bias)
+
+
+def operands(net: Tracer, x: Tensor, weights: Tensor, bias: Tensor | None) -> list[Tensor]:
+    """The inputs of a product that is all in floats or all in quantised integers."""
+    expect(x.info.is_real and weights.info.is_real, "float or quantised operands", f"{x.info} and {weights.info}")
+    rest = [weights] if bias is None else [weights, net.reshape(bias, [bias.info.size])]
+    return [x, *(net.cast(y, x.dtype) if x.dtype.kind == y.dtype.kind == "f" else y for y in rest)]
+
+
+def matmul(
+    net: Tracer, x: Tensor, matrix: Tensor, bias: Tensor | None, asymmetric: bool, like: TensorInfo | None = None
+) -> Tensor:
+    """x [..., M, K] times matrix [..., K, N], plus a bias. Each row of x is a batch."""
+    if not is_hybrid(x, matrix):
+        return net.matmul(*operands(net, x, matrix, bias), like=like)
+    weights, rows = signed_weights(net, matrix, matrix.rank - 1), quantize_batches(net, x, [-1], asymmetric)
+    ones = np.ones((1, x.shape[-1]), np.int8)
+    return hybrid(net, rows, weights, net.matmul(rows.values, weights), lambda: net.matmul(ones, weights), bias)

@@ -1,0 +1,132 @@
+"""The table from TFLite's operators to their converters, and what converters share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from armlet.errors import UnsupportedError, expect
+from armlet.graph import Tensor
+from armlet.tensor import TensorInfo
+from armlet.tracer import Tracer
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT", "SIGMOID")
+"""The schema's values, then the one that only LiteRT's own structures have."""
+_CLIPS = {"RELU_N1_TO_1": (-1.0, 1.0), "RELU6": (0.0, 6.0)}
+
+
+@dataclass(frozen=True)
+class Converter:
+    """`function(net, *inputs, **options)` adds an operator's layers and gives its outputs.
+
+    Its positional parameters are the operator's inputs, of which those with a default are optional. Its keyword-only
+    parameters are the options that it handles. `net.like` holds the types that the file declares for the outputs.
+    """
+
+    function: Callable[..., Tensor | Sequence[Tensor]]
+    ignores: tuple[str, ...] = ()
+    """Options that repeat what the tensors say, or that choose among kernels with the same meaning."""
+    updates: tuple[int, ...] = ()
+    """The inputs that are variables. Their new values follow the operator's own outputs."""
+    linear: bool = False
+    """Whether it serves complex numbers when given their real and imaginary parts in turn."""
+
+    @functools.cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        return list(inspect.signature(self.function).parameters.values())[1:]
+
+    @functools.cached_property
+    def options(self) -> frozenset[str]:
+        return frozenset(p.name for p in self._parameters if p.kind is p.KEYWORD_ONLY)
+
+    def check_options(self, options: Mapping[str, Any]) -> None:
+        unhandled = [key for key, value in options.items() if value and key not in (*self.options, *self.ignores)]
+        if unhandled:
+            raise UnsupportedError(f"armlet does not handle its options {unhandled}")
+
+    def check_inputs(self, inputs: Sequence[Tensor | None]) -> None:
+        named = [p for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+        for position, parameter in enumerate(named):
+            given = position < len(inputs) and inputs[position] is not None
+            expect(given or parameter.default is None, f"a tensor for input {position} ({parameter.name})", "none")
+        rest = [p for p in self._parameters if p.kind is p.VAR_POSITIONAL]
+        expect(rest or len(inputs) <= len(named), f"at most {len(named)} inputs", len(inputs))
+        if rest and "None" not in str(rest[0].annotation):
+            expect(all(inputs[len(named) :]), "a tensor for every input", "one left out")
+
+
+CONVERTERS: dict[str, Converter] = {}
+
+
+def converts(names: str, *, ignores: str = "", **traits: Any) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        CONVERTERS.update(dict.fromkeys(names.split(), Converter(function, tuple(ignores.split()), **traits)))
+        return function
+
+    return register
+
+
+def family(function: Callable[..., Any], variants: Mapping[str, Any], **traits: Any) -> None:
+    """Register `function(variant, net, ...)` for each operator of a family."""
+    for name, variant in variants.items():
+        converts(name, **traits)(functools.partial(function, variant))
+
+
+def choice(what: str, code: int, names: Sequence[Any]) -> Any:
+    """The meaning of one of the schema's enumerations. A place that holds None has no support."""
+    if not 0 <= code < len(names) or names[code] is None:
+        raise UnsupportedError(f"armlet does not handle {what} {code}")
+    return names[code]
+
+
+def padding_mode(code: int) -> str:
+    return choice("padding", code, ("same", "valid"))
+
+
+def activate(net: Tracer, x: Tensor, code: int, like: TensorInfo | None = None) -> Tensor:
+    name = choice("activation", code, ACTIVATIONS)
+    if name == "NONE":
+        return x
+    if name == "SIGN_BIT":
+        raise UnsupportedError("armlet does not handle the activation SIGN_BIT")
+    return net.clip(x, *_CLIPS[name], like=like) if name in _CLIPS else net.elementwise(name.lower(), x, like=like)
+
+
+def fused(net: Tracer, code: int, compute: Callable[[TensorInfo], Tensor]) -> Tensor:
+    """`compute(like)` and then a fused activation, in the declared output's type."""
+    like = net.like[0]
+    # What is only clamped can be rounded to the output's steps first. What goes into a curve has another range.
+    curved = like.quantization and choice("activation", code, ACTIVATIONS) in ("TANH", "SIGMOID")
+    return activate(net, compute(TensorInfo((), np.float32) if curved else like), code, like)
+
+
+def integer(net: Tracer, tensor: Tensor, what: str) -> int:
+    expect(tensor.info.size == 1, f"one value for {what}", tensor.info)
+    return net.integers(tensor)[0]
+
+
+def integers(net: Tracer, tensor: Tensor, what: str, count: int | None = None) -> tuple[int, ...]:
+    fits = tensor.info.size <= 1 << 16 if count is None else tensor.info.size == count
+    expect(fits, f"{'a short list of' if count is None else count} values for {what}", tensor.info)
+    return tuple(net.integers(tensor))
+
+
+def pairs(net: Tracer, tensor: Tensor, what: str, count: int) -> tuple[tuple[int, int], ...]:
+    values = integers(net, tensor, what, 2 * count)
+    return tuple(zip(values[::2], values[1::2], strict=True))
+
+
+def counting(net: Tracer, count: int, dtype: Any = np.int32) -> Tensor:
+    """The constant 0, 1, ... count - 1."""
+    expect(count >= 0, "a count that is not negative", count)
+    net.limits.check("tensor_bytes", count * np.dtype(dtype).itemsize, "the size in bytes of a range")
+    return net.constant(np.arange(count, dtype=dtype))
+
+
+def require_rank(x: Tensor, what: str, *ranks: int) -> None:
+    expect(x.rank in ranks, f"{what} of rank {' or '.join(map(str, ranks))}", x.info)

@@ -1,0 +1,230 @@
+"""Convolution, matrix multiplication, pooling and resizing."""
+
+from typing import Any
+
+import numpy as np
+
+from armlet import ops
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.importers.tflite import products
+from armlet.importers.tflite.table import (
+    ACTIVATIONS,
+    converts,
+    family,
+    fused,
+    integers,
+    padding_mode,
+    require_rank,
+)
+from armlet.ops.window import window_axes
+from armlet.tensor import Shape
+from armlet.tracer import Tracer
+
+
+def _spatial(rank: int, depth: int, height: int, width: int) -> Shape:
+    return (depth, height, width)[-rank:]
+
+
+def _convolve(
+    net: Tracer, op: Any, x: Tensor, weights: Tensor, bias: Tensor | None, activation: int, asymmetric: bool = True
+) -> Tensor:
+    """A `Conv` or `ConvTranspose` in any number format."""
+    if not products.is_hybrid(x, weights):
+        operands = products.operands(net, x, weights, bias)
+        return fused(net, activation, lambda like: net.layer(op, *operands, like=like))
+    weights = products.signed_weights(net, weights, channel_axis=0)
+
+    def product_of_ones() -> Tensor:
+        padded = not isinstance(op, ops.Conv) or any(
+            axis.before or axis.after for axis in op.axes(x.info, weights.info)
+        )
+        if padded:
+            return net.layer(op, net.broadcast_to(np.int8(1), (1, *x.shape[1:])), weights)
+        return net.reduce("sum", net.cast(weights, np.int32), range(1, weights.rank))
+
+    steps = products.quantize_batches(net, x, range(1, x.rank), asymmetric)
+    y = products.hybrid(net, steps, weights, net.layer(op, steps.values, weights), product_of_ones, bias)
+    return fused(net, activation, lambda like: y)
+
+
+def _conv(
+    kind: str,
+    net: Tracer,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    padding: int = 0,
+    stride_d: int = 0,
+    stride_h: int = 0,
+    stride_w: int = 0,
+    dilation_d_factor: int = 1,
+    dilation_h_factor: int = 1,
+    dilation_w_factor: int = 1,
+    fused_activation_function: int = 0,
+) -> Tensor:
+    rank = 3 if kind == "3d" else 2
+    require_rank(x, "an input", rank + 2)
+    require_rank(weights, "weights", rank + 2)
+    if kind == "depthwise":
+        expect(weights.shape[0] == 1, "weights of shape [1, height, width, channels]", weights.info)
+    weights = net.transpose(weights, {"2d": (0, 1, 2, 3), "depthwise": (3, 1, 2, 0), "3d": (4, 0, 1, 2, 3)}[kind])
+    groups = max(x.shape[-1] // max(weights.shape[-1], 1), 1)
+    strides = _spatial(rank, stride_d, stride_h, stride_w)
+    dilations = _spatial(rank, dilation_d_factor, dilation_h_factor, dilation_w_factor)
+    # LiteRT quantises a float input without a zero point only for an ordinary convolution with one weight scale.
+    scales = set(weights.quantization.scales if weights.quantization else ())
+    asymmetric = kind == "depthwise" or groups > 1 or len(scales) > 1
+    op = ops.Conv(strides, padding_mode(padding), dilations, groups)
+    return _convolve(net, op, x, weights, bias, fused_activation_function, asymmetric)
+
+
+family(
+    _conv,
+    {"CONV_2D": "2d", "DEPTHWISE_CONV_2D": "depthwise", "CONV_3D": "3d"},
+    ignores="depth_multiplier quantized_bias_type",
+)
+
+
+def _transposed_conv(
+    rank: int,
+    net: Tracer,
+    output_shape: Tensor,
+    weights: Tensor,
+    x: Tensor,
+    bias: Tensor | None = None,
+    *,
+    padding: int = 0,
+    stride_d: int = 0,
+    stride_h: int = 0,
+    stride_w: int = 0,
+    dilation_d_factor: int = 1,
+    dilation_h_factor: int = 1,
+    dilation_w_factor: int = 1,
+    fused_activation_function: int = 0,
+) -> Tensor:
+    require_rank(x, "an input", rank + 2)
+    require_rank(weights, "weights", rank + 2)
+    weights = net.move_axis(weights, 3, 0) if rank == 3 else weights
+    shape = integers(net, output_shape, "the output's shape", rank + 2)
+    expect(shape[-1] == weights.shape[0], f"an output of {weights.shape[0]} channels", shape)
+    strides = _spatial(rank, stride_d, stride_h, stride_w)
+    dilations = _spatial(rank, dilation_d_factor, dilation_h_factor, dilation_w_factor)
+    # The padding is that of the convolution that leads from the output back to the input.
+    axes = window_axes(shape[1:-1], weights.shape[1:-1], strides, dilations, "same")
+    pads = tuple((axis.before, axis.after) if padding_mode(padding) == "same" else (0, 0) for axis in axes)
+    op = ops.ConvTranspose(strides, pads, dilations, sizes=shape[1:-1])
+    return _convolve(net, op, x, weights, bias, fused_activation_function)
+
+
+family(_transposed_conv, {"TRANSPOSE_CONV": 2, "CONV_3D_TRANSPOSE": 3}, ignores="quantized_bias_type")
+
+
+@converts("Convolution2DTransposeBias")
+def transposed_conv_with_bias(
+    net: Tracer, x: Tensor, weights: Tensor, bias: Tensor, *, padding: int, stride_h: int, stride_w: int
+) -> Tensor:
+    """MediaPipe's operator. It crops what a convolution with this window would pad its *input* by."""
+    require_rank(x, "an input", 4)
+    require_rank(weights, "weights", 4)
+    strides = (stride_h, stride_w)
+    axes = window_axes(x.shape[1:-1], weights.shape[1:-1], strides, (), "same")
+    pads = tuple((axis.before, axis.after) if padding_mode(padding) == "same" else (0, 0) for axis in axes)
+    return _convolve(net, ops.ConvTranspose(strides, pads), x, weights, bias, 0)
+
+
+@converts("FULLY_CONNECTED", ignores="quantized_bias_type")
+def fully_connected(
+    net: Tracer,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    fused_activation_function: int = 0,
+    keep_num_dims: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+) -> Tensor:
+    require_rank(weights, "weights", 2)
+    units, depth = weights.shape
+    expect(depth and x.info.size % depth == 0, f"an input that divides into rows of {depth}", x.info)
+    expect(not keep_num_dims or x.shape[-1:] == (depth,), f"an input whose last extent is {depth}", x.info)
+    rows, matrix = net.reshape(x, (-1, depth)), net.transpose(weights, (1, 0))
+    y = fused(
+        net,
+        fused_activation_function,
+        lambda like: products.matmul(net, rows, matrix, bias, asymmetric_quantize_inputs, like),
+    )
+    return net.reshape(y, (*x.shape[:-1], units)) if keep_num_dims else y
+
+
+@converts("BATCH_MATMUL")
+def batch_matmul(
+    net: Tracer,
+    a: Tensor,
+    b: Tensor,
+    *,
+    adj_x: bool = False,
+    adj_y: bool = False,
+    asymmetric_quantize_inputs: bool = False,
+) -> Tensor:
+    a, b = (net.move_axis(x, -1, -2) if adjoint else x for x, adjoint in ((a, adj_x), (b, adj_y)))
+    return products.matmul(net, a, b, None, asymmetric_quantize_inputs, net.like[0])
+
+
+def _pool_2d(
+    function: str,
+    net: Tracer,
+    x: Tensor,
+    *,
+    padding: int = 0,
+    stride_h: int = 0,
+    stride_w: int = 0,
+    filter_height: int = 0,
+    filter_width: int = 0,
+    fused_activation_function: int = 0,
+) -> Tensor:
+    require_rank(x, "an input", 4)
+    op = ops.Pool(function, (filter_height, filter_width), (stride_h, stride_w), padding_mode(padding))
+    return fused(net, fused_activation_function, lambda like: net.layer(op, x, like=like))
+
+
+def _pool_3d(
+    function: str,
+    net: Tracer,
+    x: Tensor,
+    *,
+    ksize: list[int] | None = None,
+    strides: list[int] | None = None,
+    padding: str = "",
+    data_format: str = "NDHWC",
+    activation: str = "NONE",
+) -> Tensor:
+    require_rank(x, "an input", 5)
+    expect(data_format == "NDHWC", "the data format 'NDHWC'", repr(data_format))
+    expect(padding in ("SAME", "VALID"), "the padding 'SAME' or 'VALID'", repr(padding))
+    # Arm NN's delegate spells activations as LiteRT's C names: kTfLiteActReluN1To1.
+    spellings = [name.replace("_", "") for name in ACTIVATIONS]
+    spelling = str(activation or "NONE").upper().removeprefix("KTFLITEACT").replace("_", "")
+    expect(spelling in spellings, "a known activation", repr(activation))
+    extents = []
+    for name, values in (("ksize", ksize), ("strides", strides)):
+        spatial = isinstance(values, list) and len(values) == 5 and values[0] == values[4] == 1
+        expect(spatial, f"{name} of the form [1, depth, height, width, 1]", repr(values))
+        extents.append(tuple((values or [])[1:4]))
+    op = ops.Pool(function, *extents, padding.lower())
+    return fused(net, spellings.index(spelling), lambda like: net.layer(op, x, like=like))
+
+
+family(_pool_2d, {"MAX_POOL_2D": "max", "AVERAGE_POOL_2D": "average", "L2_POOL_2D": "l2"})
+family(_pool_3d, {"MaxPool3D": "max", "AveragePool3D": "average"}, ignores="T")
+
+
+def _resize(
+    mode: str, net: Tracer, x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
+) -> Tensor:
+    require_rank(x, "an input", 4)
+    return net.layer(ops.Resize.tflite(integers(net, size, "the size", 2), mode, align_corners, half_pixel_centers), x)
+
+
+family(_resize, {"RESIZE_BILINEAR": "linear", "RESIZE_NEAREST_NEIGHBOR": "nearest"})
