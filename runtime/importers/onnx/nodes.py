@@ -140,7 +140,7 @@ class NodeReader:
         if operator == "Identity" and len(inputs) == 1 and len(inputs[0]) > 1:
             return inputs
         attributes = {key: self._attribute(key, a) for key, a in protos.items() if not a.HasField("g")}
-        outputs = [_output_info(declared.get(output)) for output in _given(node.output)]
+        outputs = [_output_info(declared.get(output)).replace(name=text(output)) for output in _given(node.output)]
         if not built_in and (custom := next((key for key in (operator, node.op_type) if key in REGISTERED), None)):
             if len(attributes) < len(protos) or any(len(value) != 1 for value in inputs):
                 raise UnsupportedError("a registered operator takes no subgraph, sequence or omitted input")
