@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from armlet import Quantization, TensorHandle, TensorInfo, ops
+from armlet.graph import Layer, Tensor
 from armlet.ops.base import Op
+from armlet.registry import evaluate
 from armlet.tensor import Shape
 from armlet.tools.feeds import random_array
 
@@ -191,6 +193,16 @@ def _rfft(side: int) -> Case:
     return Case(ops.Rfft(), [x], lambda x: np.fft.rfft(x).view(np.float32), node)
 
 
+def _detection(side: int) -> Case:
+    """ONNX has no such operator, and ref's is the NumPy version."""
+    count = 16 * side
+    op = ops.DetectionPostProcess(max_detections=10, num_classes=90, score_threshold=0.3)
+    inputs = [_noise((1, count, 4)), _noise((1, count, 91), seed=1), np.abs(_noise((count, 4), seed=2))]
+    constants = tuple(TensorHandle.wrap(x, constant=True).as_tensor() for x in inputs)
+    layer = Layer(op, constants, tuple(map(Tensor, op.output_infos([x.info for x in constants]))), op.kind)
+    return Case(op, [*inputs[:2], _handle(inputs[2], constant=True)], lambda *_: evaluate(layer)[0], None)
+
+
 _TYPES = ("float32", "int8")
 _PADS = ((0, 0), (1, 1), (1, 1), (0, 0))
 _ORDER = (0, 3, 1, 2)
@@ -245,4 +257,5 @@ CASES: dict[str, Callable[[int], Case]] = {
     "gather nd": partial(_gather, True),
     "resize bilinear": _resize,
     "rfft": _rfft,
+    "detection post-process": _detection,
 }

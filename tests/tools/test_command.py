@@ -1,0 +1,181 @@
+import json
+import shutil
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from onnx import helper
+
+import armlet
+from armlet.tools.cli import main
+from armlet.tools.text import printable
+from tests.shared import shared_file
+from tests.tools.models import HOSTILE, WEIGHTS, write_classifier, write_onnx
+
+X = np.float32([[1, -2, 0.5, 3]])
+SCORES = np.exp(np.tanh(X @ WEIGHTS)) / np.exp(np.tanh(X @ WEIGHTS)).sum()
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "armlet.tools", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported and imported.isdisjoint({"numba", "llvmlite", "numpy", "onnx", "rich"})
+    assert all(name in result.stdout for name in main.commands)
+
+
+def test_run_names_the_photo(armlet_command):
+    model, photo, labels = map(
+        shared_file, ["mobilenet_v2_uint8.tflite", "data/coffee.png", "data/imagenet_labels.txt"]
+    )
+    lines = armlet_command("run", model, photo, "--labels", labels).splitlines()
+    assert lines[0].endswith("espresso")
+    assert any("224x224 RGB, NHWC, (pixel - 128) / 128" in line for line in lines)
+
+
+def test_run_reads_saves_and_labels(armlet_command, classifier, tmp_path):
+    (tmp_path / "x.txt").write_text("1 -2 0.5 3")
+    (tmp_path / "labels.txt").write_text("background\nlow\nmiddle\nhigh\n")
+    options = ["-c", "CpuAcc,CpuRef", "--number-of-threads", 1, "-o", tmp_path / "y.npy", "--top", 2, "--json"]
+    report = armlet_command("run", classifier, tmp_path / "x.txt", "--labels", tmp_path / "labels.txt", *options)
+    assert [(entry["index"], entry["label"]) for entry in report["classes"]] == [(2, "high"), (1, "middle")]
+    np.testing.assert_allclose(report["outputs"]["scores"]["values"], SCORES, rtol=1e-5)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), SCORES, rtol=1e-5)
+
+
+def test_random_inputs_follow_the_seed_and_shape(armlet_command, classifier):
+    def scores(seed):
+        return armlet_command("run", classifier, "-s", "2x4", "--seed", seed, "--json")["outputs"]["scores"]["values"]
+
+    assert scores(1) == scores(1) != scores(2)
+    assert np.shape(scores(1)) == (2, 3)
+
+
+def test_json_stays_valid_with_nan(armlet_command, classifier):
+    assert armlet_command("run", classifier, "nan", "--json")["outputs"]["scores"]["values"] == [["nan"] * 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("run missing.onnx", 2, "does not exist"),
+        ("run classifier.onnx --colour", 2, "No such option"),
+        ("run classifier.onnx -c GpuAcc", 2, "unknown backend 'GpuAcc'"),
+        ("run classifier.onnx -s 2by4", 2, "expected a shape"),
+        ("run classifier.onnx --mean red", 2, "--mean"),
+        ("run labels.txt", 3, "labels.txt|model"),
+        ("run classifier.onnx missing.npy", 5, "input 'x'"),
+        ("run classifier.onnx --labels labels.txt", 5, "each of the 2 labels"),
+        ("run classifier.onnx -o missing/y.npy", 6, "missing/y.npy"),
+        ("inspect classifier.onnx --draw graph.png", 2, ".dot or .svg"),
+        ("compile classifier.onnx --target abacus", 2, "unknown target"),
+        ("compare classifier.onnx --against litert", 2, "onnxruntime"),
+        ("bench", 2, "expected a MODEL"),
+        ("bench classifier.onnx --peers abacus", 2, "installed peer"),
+        ("bench --operators abacus", 2, "argmax"),
+    ],
+)
+def test_errors_are_one_line_with_a_code(armlet_command, classifier, monkeypatch, arguments, code, message):
+    monkeypatch.chdir(classifier.parent)
+    (classifier.parent / "labels.txt").write_text("cat\ndog\n")
+    (line,) = armlet_command(*arguments.split(), code=code).splitlines()
+    assert line.startswith("Error: ") and any(part in line for part in message.split("|"))
+
+
+def test_inspect_counts_and_places(armlet_command, classifier):
+    report = armlet_command("inspect", classifier, "-s", "5x4", "-c", "ref", "--json")
+    assert report["operators"] == {"MatMul": 1, "Tanh": 1, "Softmax": 1}
+    assert (report["multiply_adds"], report["weight_bytes"]) == (5 * 4 * 3, WEIGHTS.nbytes)
+    assert [report[side][0]["shape"] for side in ("inputs", "outputs")] == [[5, 4], [5, 3]]
+    assert [(x["layer"], x["backend"]) for x in report["layers"]] == [
+        (x, "ref") for x in ("dense", "squash", "normalise")
+    ]
+    assert "[batch, 4]" in armlet_command("inspect", classifier)
+
+
+def test_inspect_lists_everything_unsupported(armlet_command, tmp_path):
+    nodes = [helper.make_node(kind, [a], [b], domain="vendor") for kind, a, b in ("Pxa", "Qab", "Pby")]
+    path = write_onnx(tmp_path / "odd.onnx", nodes, {"x": [1]}, {"y": [1]})
+    first, second = armlet_command("inspect", path, "--json", code=4)["unsupported"]
+    assert "P x2" in first and "Q x1" in second
+
+
+def test_inspect_asks_for_sizes_that_it_cannot_guess(armlet_command, tmp_path):
+    node = helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[3])
+    path = write_onnx(tmp_path / "pool.onnx", [node], {"x": [1, 1, "length"]}, {"y": [1, 1, None]})
+    assert "--shape" in armlet_command("inspect", path)
+    assert "float32[1,1,6]" in armlet_command("inspect", path, "--shape", "1x1x8")
+
+
+def test_inspect_prints_assembly_for_another_target(armlet_command, tmp_path):
+    node = helper.make_node("MatMul", ["x", "w"], ["y"], "dense")
+    path = write_onnx(tmp_path / "m.onnx", [node], {"x": [8, 32]}, {"y": [8, 32]}, w=np.ones((32, 32)))
+    assert "fmla" in armlet_command("inspect", path, "--assembly", "dense", "--target", "raspberry-pi-4")
+
+
+def test_profile_accounts_for_the_work_and_writes_a_trace(armlet_command, classifier, tmp_path):
+    report = armlet_command("profile", classifier, "-I", 3, "--trace", tmp_path / "trace.json", "--json")
+    assert sum(row["multiply_adds"] for row in report["workloads"]) == 12
+    assert {name for row in report["workloads"] for name in row["layers"]} == {"dense", "squash", "normalise"}
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert len(events) == 3 * len(report["workloads"])
+    assert all(event["ph"] == "X" and event["dur"] >= 0 for event in events)
+    assert [event["ts"] for event in events] == sorted(event["ts"] for event in events)
+
+
+def test_a_compiled_file_gives_the_same_answer(armlet_command, classifier, tmp_path):
+    report = armlet_command(
+        "compile", classifier, "-s", "1x4", "--target", "rk3588", "-o", tmp_path / "m.armlet", "--json"
+    )
+    assert (report["target"], report["open_inputs"]) == ("neon-dotprod", [])
+    np.testing.assert_allclose(armlet.load(tmp_path / "m.armlet").run(X)["scores"], SCORES, rtol=1e-5)
+
+
+def test_info_and_cache(armlet_command, classifier, tmp_path, monkeypatch):
+    monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path / "cache"))
+    armlet_command("run", classifier, "-c", "ref")
+    facts = armlet_command("info", "--json")
+    assert facts["targets"][facts["target"]]["runs_here"] and facts["cache"]["entries"] > 0
+    assert facts["target"] in armlet_command("info") and "raspberry-pi-5" in armlet_command("info", "--targets")
+    assert armlet_command("cache", "clear", "--json")["entries"] == 0
+
+
+def test_bench_reports_every_engine(armlet_command, classifier, monkeypatch):
+    monkeypatch.setattr("armlet.tools.benchmarks.models._WARM_STARTS", 1)
+    options = ["-c", "ref", "-t", 1, "--seconds", 0, "--peers", "onnxruntime", "-i", "x=0.5", "-i", "other=1"]
+    text = armlet_command("bench", f"{classifier}:2x4", *options)
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines() if line.startswith("| ")]
+    assert [row[1] for row in rows] == ["engine", "armlet", "onnxruntime"] * 2
+    assert float(rows[1][-1]) > 0 and rows[4][-1].endswith("MB") and rows[5][2] == "-"
+
+
+def test_bench_times_operators(armlet_command, monkeypatch):
+    monkeypatch.setattr("armlet.tools.benchmarks.operators._LARGER_THAN_CACHES", 1 << 16)
+    report = armlet_command("bench", "--operators", "relu", "-t", 1, "--seconds", 0, "--json")
+    assert [row["traffic_bytes"] for row in report["operators"]] == [2 * 4 * 64 * side**2 for side in (8, 128)]
+    for row in report["operators"]:
+        ours, *others = (row["latency"][engine]["median_seconds"] for engine in ("armlet", "numpy", "onnxruntime"))
+        assert row["ratio"] == min(others) / ours
+
+
+@pytest.fixture
+def hostile(tmp_path):
+    return write_classifier(tmp_path / "hostile.onnx", name=HOSTILE[:-4], output=HOSTILE)
+
+
+@pytest.mark.parametrize("command", ["run", "inspect", "profile", "compare"])
+def test_a_name_full_of_markup_stays_text(armlet_command, hostile, command):
+    text = armlet_command(command, hostile)
+    assert "[bold red]<b>&amp;{x|y}:smile:\\x1b[2J"[-24:] in text and "\x1b" not in text
+    assert json.dumps(HOSTILE[:-4])[1:-1] in json.dumps(armlet_command(command, hostile, "--json"))
+
+
+@pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
+def test_a_drawing_shows_names_as_text(armlet_command, hostile, tmp_path):
+    armlet_command("inspect", hostile, "-c", "ref", "--draw", tmp_path / "graph.svg")
+    svg = ElementTree.parse(tmp_path / "graph.svg")
+    texts = [element.text for element in svg.iterfind(".//{*}text")]
+    assert {printable(HOSTILE), printable(HOSTILE[:-4]), "MatMul on ref"} <= set(texts)
+    assert len(svg.findall(".//{*}g[@class='edge']")) == 4

@@ -1,0 +1,70 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import armlet
+from armlet import ops
+from armlet.tools.comparison import compare
+from tests.shared import shared_file
+
+
+@pytest.fixture
+def plant_fault(tmp_path, monkeypatch):
+    """Makes neon build its kernel for a slightly different layer than the one that it was asked for."""
+    from armlet.backends.neon.lowering.table import LOWERINGS
+
+    monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path / "cache"))
+
+    def plant(kind, **wrong):
+        lower = LOWERINGS[kind]
+
+        def spoiled(argument):
+            if isinstance(argument, kind):
+                return replace(argument, **wrong)
+            return replace(argument, op=spoiled(argument.op)) if hasattr(argument, "op") else argument
+
+        monkeypatch.setitem(LOWERINGS, kind, lambda *arguments: lower(*map(spoiled, arguments)))
+
+    return plant
+
+
+@pytest.mark.parametrize("against", ["ref", "onnxruntime"])
+def test_sound_kernels_agree(armlet_command, classifier, against):
+    report = armlet_command("compare", classifier, "--against", against, "--json")
+    assert [layer["name"] for layer in report["layers"]] == ["dense", "squash", "normalise"]
+    assert report["first_divergence"] is None
+
+
+@pytest.mark.parametrize("against", ["ref", "onnxruntime"])
+def test_a_faulty_kernel_is_named_and_later_layers_are_not(armlet_command, classifier, plant_fault, against):
+    plant_fault(ops.Elementwise, function="sin")
+    text = armlet_command("compare", classifier, "--against", against, code=1)
+    assert text.endswith(f"The first layer that diverges from {against} is 'squash'.\n")
+    assert [line.split()[0] for line in text.splitlines() if "DIVERGES" in line] == ["squash", "scores"]
+
+
+@pytest.mark.parametrize("against", ["ref", "litert"])
+def test_a_quantised_model_agrees(armlet_command, against):
+    report = armlet_command("compare", shared_file("kws_dscnn_int8.tflite"), "--against", against, "--json")
+    assert len(report["layers"]) == 13
+    assert {layer["allowed"] for layer in report["layers"]} == {int(against == "litert")}
+
+
+def test_a_fault_that_needs_fusion_is_traced_to_its_layer(monkeypatch):
+    net = armlet.Network()
+    x = net.input("x", (4,))
+    for name in "abcde":
+        x = net.add(x, np.ones(4, np.float32), name=name)
+    net.output("y", x)
+    load = armlet.load
+
+    def load_with_wrong_fusion(graph, backends, threads):
+        if "neon" in backends and {"b", "c"} <= {layer.name for layer in graph.layers}:
+            layers = [replace(x, op=ops.Elementwise("sub")) if x.name == "c" else x for x in graph.layers]
+            graph = replace(graph, layers=layers)
+        return load(graph, "ref", threads)
+
+    monkeypatch.setattr(armlet, "load", load_with_wrong_fusion)
+    result = compare(net, {"x": np.zeros(4, np.float32)})
+    assert (result.first_divergence, result.only_when_fused) == ("c", True)

@@ -1,0 +1,175 @@
+"""Each script runs on the real runtime and on armlet's stand-in, and both must report the same."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from ai_edge_litert import interpreter as litert
+
+import armlet.onnxruntime
+import armlet.tflite
+from armlet import ArmletError
+from tests.shared import shared_file
+
+
+def assert_same(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(ours, dict):
+        assert_same(list(ours.items()), list(theirs.items()))
+    elif isinstance(ours, list | tuple):
+        for pair in zip(ours, theirs, strict=True):
+            assert_same(*pair)
+    elif isinstance(ours, Result):
+        assert ours.array.dtype == theirs.array.dtype
+        is_float = ours.array.dtype.kind == "f"
+        # LiteRT's own two sets of kernels drift a few steps apart over a whole quantised model.
+        tolerance = 1e-4 * np.abs(theirs.array).max() if is_float else 3
+        np.testing.assert_allclose(ours.array * 1.0, theirs.array * 1.0, rtol=0, atol=tolerance, strict=True)
+    else:
+        np.testing.assert_array_equal(ours, theirs, strict=True)
+
+
+class Result:
+    def __init__(self, array):
+        self.array = array
+
+
+def check(script, real, *arguments):
+    ours = armlet.tflite if real is litert else armlet.onnxruntime
+    assert_same(list(script(ours, *arguments)), list(script(real, *arguments)))
+
+
+def noise(shape, dtype, seed=0):
+    generator = np.random.default_rng(seed)
+    return (generator.uniform(0, 1 if np.dtype(dtype).kind == "f" else 100, shape)).astype(dtype)
+
+
+def raises(kind, call, *arguments, **keywords):
+    with pytest.raises(kind):
+        call(*arguments, **keywords)
+
+
+def results(interpreter):
+    return [Result(interpreter.get_tensor(entry["index"])) for entry in interpreter.get_output_details()]
+
+
+@pytest.mark.parametrize("name", ["vww_int8", "resnet8_f32", "dtln_dynrange", "kws_dscnn_int16x8", "movenet_int8"])
+def test_interpreter_details(name):
+    def script(tflite):
+        interpreter = tflite.Interpreter(model_content=shared_file(f"{name}.tflite").read_bytes())
+        yield interpreter.get_input_details()
+        interpreter.allocate_tensors()
+        yield interpreter.get_input_details(), interpreter.get_output_details(), interpreter.get_signature_list()
+
+    check(script, litert)
+
+
+def test_details_of_every_tensor():
+    check(lambda tflite: tflite.Interpreter(str(shared_file("resnet8_int8.tflite"))).get_tensor_details(), litert)
+
+
+@pytest.mark.parametrize("name", ["vww_int8", "resnet8_f32"])
+def test_interpreter_runs(name):
+    def script(tflite):
+        interpreter = tflite.Interpreter(model_path=shared_file(f"{name}.tflite"), num_threads=1)
+        interpreter.allocate_tensors()
+        (entry,), (output,) = interpreter.get_input_details(), interpreter.get_output_details()
+        x = noise(entry["shape"], entry["dtype"])
+        interpreter.set_tensor(entry["index"], x)
+        x[...] = 0  # it was copied in
+        interpreter.invoke()
+        interpreter.get_tensor(output["index"])[...] = 0  # and is copied out
+        yield results(interpreter), interpreter.get_tensor(entry["index"])
+        read, write = interpreter.tensor(output["index"]), interpreter.tensor(entry["index"])
+        write()[0] = noise(entry["shape"][1:], entry["dtype"], seed=1)
+        interpreter.invoke()
+        yield Result(read().copy())
+
+    check(script, litert)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("anomaly_f32", (3, 640)), ("text_sentiment_f32", (2, 256))])
+def test_resizing(name, shape):
+    def script(tflite):
+        interpreter = tflite.Interpreter(str(shared_file(f"{name}.tflite")))
+        (entry,) = interpreter.get_input_details()
+        raises(RuntimeError, interpreter.resize_tensor_input, entry["index"], [1, 7], strict=True)
+        for size in (shape, entry["shape"]):
+            interpreter.resize_tensor_input(entry["index"], size)
+            raises(RuntimeError, interpreter.invoke)
+            interpreter.allocate_tensors()
+            yield interpreter.get_input_details(), interpreter.get_output_details()
+            interpreter.set_tensor(entry["index"], noise(size, entry["dtype"]))
+            interpreter.invoke()
+            yield results(interpreter)
+
+    check(script, litert)
+
+
+def test_signatures_and_state():
+    def script(tflite):
+        interpreter = tflite.Interpreter(str(shared_file("mnist_lstm_f32.tflite")))
+        runner = interpreter.get_signature_runner()
+        yield runner.get_input_details(), runner.get_output_details()
+        for seed in range(4):
+            yield {k: Result(x) for k, x in runner(fixed_input=noise((1, 28, 28), np.float32, seed) / 4).items()}
+            if seed == 1:
+                interpreter.reset_all_variables()
+        raises(ValueError, runner, other=np.zeros(1))
+        raises(ValueError, interpreter.get_signature_runner, "other")
+
+    check(script, litert)
+
+
+@pytest.mark.parametrize("tflite", [litert, armlet.tflite])
+def test_misuse_raises_what_scripts_catch(tflite, tmp_path):
+    raises(ValueError, tflite.Interpreter)
+    raises(ValueError, tflite.Interpreter, str(tmp_path / "missing.tflite"))
+    raises(ValueError, tflite.Interpreter, model_content=b"not a model at all")
+    interpreter = tflite.Interpreter(str(shared_file("anomaly_f32.tflite")))
+    raises(ValueError, interpreter.set_tensor, 0, np.zeros((1, 640), np.float32))
+    raises(RuntimeError, interpreter.invoke)
+    interpreter.allocate_tensors()
+    for wrong in (np.zeros((1, 640)), np.zeros(640, np.float32), np.float32(0)):
+        raises(ValueError, interpreter.set_tensor, 0, wrong)
+    raises(ValueError, interpreter.get_tensor, 999)
+    raises(ValueError, interpreter.get_signature_runner)
+
+
+def test_arm_nn_delegate_chooses_backends_and_threads():
+    options = {"backends": "GpuAcc,CpuRef", "number-of-threads": "1", "logging-severity": "info"}
+    delegate = armlet.tflite.load_delegate("/usr/lib/libarmnnDelegate.so", options)
+    model = armlet.tflite.Interpreter(shared_file("anomaly_f32.tflite"), experimental_delegates=[delegate]).model
+    assert (model.options.backends, model.options.threads) == (("ref",), 1)
+    raises(ArmletError, armlet.tflite.load_delegate, "libedgetpu.so.1")
+
+
+def session_script(ort, source, feed):
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = ort.InferenceSession(source, sess_options=options, providers=["CPUExecutionProvider"])
+    yield [(x.name, x.type, x.shape) for x in session.get_inputs()]
+    # ONNX Runtime infers names for the open axes of outputs, where armlet reports the file's.
+    yield [(x.name, x.type, [n if isinstance(n, int) else None for n in x.shape]) for x in session.get_outputs()]
+    meta = session.get_modelmeta()
+    yield meta.producer_name, meta.graph_name, meta.domain, meta.description, meta.version, meta.custom_metadata_map
+    yield session.get_providers()
+    for names in (None, [], [x.name for x in reversed(session.get_outputs())]):
+        yield [Result(x) for x in session.run(names, feed)]
+    raises(ValueError, session.run, None, {})
+    raises(Exception, session.run, ["no such output"], feed)
+
+
+def test_session_on_bytes(classifier):
+    check(session_script, onnxruntime, classifier.read_bytes(), {"x": noise((5, 4), np.float32)})
+
+
+def test_session_on_an_image_model():
+    feed = {"input": noise((1, 3, 240, 320), np.float32)}
+    check(session_script, onnxruntime, shared_file("ultraface_rfb_f32.onnx"), feed)
+
+
+def test_session_on_open_shapes():
+    feed = {"input": noise((1, 576), np.float32), "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
+    check(session_script, onnxruntime, str(shared_file("silero_vad_f32.onnx")), feed)
