@@ -1,6 +1,8 @@
 """Arithmetic, comparisons, activations and conversions."""
 
 import functools
+import math
+from fractions import Fraction
 
 import numpy as np
 
@@ -9,7 +11,11 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.tflite import signal
 from armlet.importers.tflite.table import converts, family, fused, require_rank
+from armlet.tensor import Quantization, TensorInfo
 from armlet.tracer import Tracer
+
+# Steps this much finer carry a half away from zero, and are too little to move any other 8-bit result.
+_TIE_BREAK = 2**-18
 
 
 def _same_names(names: str) -> dict[str, str]:
@@ -32,7 +38,28 @@ def _arithmetic(function: str, net: Tracer, a: Tensor, b: Tensor, *, fused_activ
     if function == "mul" and a.dtype.kind == "c":
         expect(not fused_activation_function, "no activation on complex numbers", fused_activation_function)
         return signal.multiply(net, a, b)
-    return fused(net, fused_activation_function, lambda like: net.elementwise(function, a, b, like=like))
+
+    def compute(like: TensorInfo) -> Tensor:
+        if not _lands_on_halves(function, a.info, b.info, like):
+            return net.elementwise(function, a, b, like=like)
+        finer = like.replace(quantization=Quantization(like.scale * (1 - _TIE_BREAK), like.zero_point))
+        return net.reinterpret(net.elementwise(function, a, b, like=finer), like.quantization)
+
+    return fused(net, fused_activation_function, compute)
+
+
+def _lands_on_halves(function: str, a: TensorInfo, b: TensorInfo, output: TensorInfo) -> bool:
+    """Whether the scales are in such simple ratios that many 8-bit results lie halfway between two steps.
+
+    LiteRT rounds those away from zero and armlet to even. Quantisation-aware training gives such scales, and in a
+    recurrent model the difference grows at every step.
+    """
+    if function == "div" or not all(x.quantization and x.dtype.itemsize == 1 for x in (a, b, output)):
+        return False
+    ratios = [scale / output.scale for scale in ([a.scale * b.scale] if function == "mul" else [a.scale, b.scale])]
+    simple = [Fraction(ratio).limit_denominator(256) for ratio in ratios]
+    exact = all(math.isclose(*pair, rel_tol=2**-22) for pair in zip(ratios, simple, strict=True))
+    return exact and any(ratio.denominator % 2 == 0 for ratio in simple)
 
 
 family(_unary, _same_names("ABS CEIL COS EXP FLOOR HARD_SWISH LOG NEG RELU ROUND RSQRT SIGN SIN SQRT SQUARE TANH"))
