@@ -78,6 +78,7 @@ FAMILIES = {
     "recurrent": "Lstm",
     "reduction": "ArgMinMax CumSum Normalize Reduce Softmax TopK",
     "resize": "Resize",
+    "selection": "Distinct SelectBoxes",
     "signal": "Rfft",
     "transposed": "ConvTranspose",
     "window": "Conv Pool",

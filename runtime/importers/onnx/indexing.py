@@ -1,15 +1,154 @@
-"""Operators that address elements through indices."""
+"""Operators that address elements through indices, or pick them by their values."""
 
 from __future__ import annotations
 
+import math
+
+import numpy as np
+
+from armlet import ops
+from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.importers.onnx.common import choose, one_of, positions, scalar
 from armlet.importers.onnx.table import converts
 from armlet.tensor import normalize_axis
 from armlet.tracer import Tracer
+
+_SCATTER_FUNCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
 
 
 @converts("Gather")
 def gather(net: Tracer, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     if indices.rank == 0 and indices.value is not None and x.value is None:
-        return net.along(x, normalize_axis(axis, x.rank), net.integers(indices)[0])  # a slice needs no copy
+        return net.along(x, axis, net.integers(indices)[0])  # a slice needs no copy
     return net.gather(x, indices, axis)
+
+
+@converts("GatherND")
+def gather_nd(net: Tracer, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return net.layer(ops.GatherND(batch_dims), x, indices)
+
+
+def _element_axis(x: Tensor, indices: Tensor, axis: int) -> int:
+    axis = normalize_axis(axis, x.rank)
+    fits = indices.rank == x.rank and all(i == axis or n <= x.shape[i] for i, n in enumerate(indices.shape))
+    expect(fits, f"indices within {x.info} on every axis but {axis}", indices.info)
+    return axis
+
+
+@converts("GatherElements")
+def gather_elements(net: Tracer, x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = _element_axis(x, indices, axis)
+    x = net.index(x, *(slice(None if i == axis else n) for i, n in enumerate(indices.shape)))
+    coordinates = net.expand_dims(net.move_axis(indices, axis, -1), [-1])
+    return net.move_axis(gather_nd(net, net.move_axis(x, axis, -1), coordinates, batch_dims=x.rank - 1), -1, axis)
+
+
+@converts("ScatterND")
+def scatter_nd(net: Tracer, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return net.layer(ops.ScatterND(choose("reduction", reduction, _SCATTER_FUNCTIONS)), x, indices, updates)
+
+
+def _coordinates(net: Tracer, indices: Tensor, axis: int) -> Tensor:
+    """Each index with its own place on the other axes."""
+    parts = [
+        net.cast(indices, np.int64)
+        if i == axis
+        else net.broadcast_to(positions(net, n, i, indices.rank), indices.shape)
+        for i, n in enumerate(indices.shape)
+    ]
+    return net.stack(parts, -1)
+
+
+@converts("ScatterElements", "Scatter")
+def scatter_elements(
+    net: Tracer, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Tensor:
+    return scatter_nd(net, x, _coordinates(net, indices, _element_axis(x, indices, axis)), updates, reduction=reduction)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    net: Tracer, cache: Tensor, update: Tensor, starts: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    one_of("mode", mode, "linear", "circular")
+    axis = normalize_axis(axis, cache.rank)
+    expect(axis > 0, "an axis other than the batch's", axis)
+    places = net.constant(positions(net, update.shape[axis]))
+    if starts:
+        places = net.add(net.reshape(starts, (cache.shape[0], *[1] * axis)), places)
+    places = net.elementwise("mod", places, cache.shape[axis]) if mode == "circular" else places
+    coordinates = _coordinates(net, net.broadcast_to(places, (*cache.shape[:axis], update.shape[axis])), axis)
+    return net.layer(ops.ScatterND(from_end=False), cache, coordinates, update)
+
+
+@converts("OneHot")
+def one_hot(net: Tracer, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    expect(values.shape == (2,), "an off value and an on value", values.info)
+    count, indices = int(scalar(net, depth)), net.expand_dims(net.cast(indices, np.int64), [axis])
+    expect(count >= 0, "a depth that is not negative", count)
+    indices = net.where(net.elementwise("less", indices, 0), net.add(indices, count), indices)
+    hot = net.elementwise("equal", indices, positions(net, count, axis, indices.rank))
+    return net.where(hot, net.index(values, 1), net.index(values, 0))
+
+
+@converts("ReverseSequence")
+def reverse_sequence(net: Tracer, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    expect({batch_axis, time_axis} == {0, 1}, "a batch_axis and time_axis of 0 and 1", (batch_axis, time_axis))
+    x = net.move_axis(x, batch_axis, 0)
+    steps, last = positions(net, x.shape[1]), net.sub(net.reshape(lengths, (x.shape[0], 1)), 1)
+    sources = net.where(net.elementwise("less_equal", steps, last), net.sub(last, steps), steps)
+    return net.move_axis(gather_nd(net, x, net.expand_dims(sources, [-1]), batch_dims=1), 0, batch_axis)
+
+
+@converts("NonZero")
+def non_zero(net: Tracer, x: Tensor) -> Tensor:
+    return net.transpose(net.layer(ops.NonZero(), x), (1, 0))
+
+
+def _flat_without_axis(net: Tracer, x: Tensor, axis: int | None) -> tuple[Tensor, int]:
+    return (net.reshape(x, (x.info.size,)), 0) if axis is None else (x, axis)
+
+
+@converts("Compress")
+def compress(net: Tracer, x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
+    expect(condition.rank == 1, "a condition of rank 1", condition.info)
+    x, axis = _flat_without_axis(net, x, axis)
+    return net.gather(x, net.index(non_zero(net, condition), 0), axis)
+
+
+@converts("Unique")
+def unique(net: Tracer, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
+    x, axis = _flat_without_axis(net, x, axis)
+    first, inverse, counts = net.layer_outputs(ops.Distinct(axis, bool(sorted)), x)
+    return [net.gather(x, first, axis), first, inverse, counts]
+
+
+@converts("NonMaxSuppression")
+def non_max_suppression(
+    net: Tracer,
+    boxes: Tensor,
+    scores: Tensor,
+    most: Tensor | None = None,
+    iou_threshold: Tensor | None = None,
+    score_threshold: Tensor | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Tensor:
+    if choose("center_point_box", center_point_box, {0: False, 1: True}):
+        centers, sizes = net.split(boxes, (2, 2), -1)
+        half = net.mul(sizes, 0.5)
+        boxes = net.concat([net.sub(centers, half), net.add(centers, half)], -1)
+    op = ops.SelectBoxes(
+        int(scalar(net, most)) if most else 0,
+        scalar(net, iou_threshold) if iou_threshold else 0.0,
+        scalar(net, score_threshold) if score_threshold else None,
+    )
+    return net.layer(op, boxes, scores)
+
+
+def scatter_flat(net: Tracer, function: str, shape: list[int], places: Tensor, values: Tensor) -> Tensor:
+    """Zeros, with `values` combined in at `places`, which count through the tensor as if it were flat."""
+    zeros, count = net.full((math.prod(shape),), 0, values.info), values.info.size
+    op = ops.ScatterND(function, from_end=False)
+    return net.reshape(net.layer(op, zeros, net.reshape(places, (count, 1)), net.reshape(values, (count,))), shape)

@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from armlet import ops
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
 from armlet.importers.onnx.common import Ints, element_type, input_or_attribute, matrix, one_of, positions, scalar
@@ -150,21 +151,36 @@ def _slice(net: Tracer, x: Tensor, starts: Ints, ends: Ints, axes: Ints | None, 
     expect(0 not in steps, "steps that are not zero", steps)
     index = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        extent = x.shape[axis]
         # Going backwards from before the first element, ONNX starts at the first where NumPy takes nothing.
-        taken = range(extent)[max(start, -extent) : end : step]
-        stop = taken[-1] + (1 if step > 0 else -1) if taken else 0
-        index[axis] = (
-            slice(taken[0], None if stop < 0 else stop, step if taken[1:] else step // abs(step))
-            if taken
-            else slice(0, 0)
-        )
+        index[axis] = _bounded(range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
     return net.index(x, *index)
+
+
+def _bounded(cells: range) -> slice:
+    """Models mark an open end with the largest int64, which no kernel should have to compute with."""
+    if len(cells) <= 1:
+        return slice(cells[0], cells[0] + 1) if cells else slice(0, 0)
+    return slice(cells.start, None if cells.stop < 0 else cells.stop, cells.step)
 
 
 @converts("Expand")
 def expand(net: Tracer, x: Tensor, shape: Tensor) -> Tensor:
     return net.broadcast_to(x, broadcast_shapes(x.shape, tuple(net.integers(shape))))
+
+
+@converts("Tile", since=6)
+def tile(net: Tracer, x: Tensor, repeats: Tensor) -> Tensor:
+    return net.layer(ops.Tile(tuple(net.integers(repeats))), x)
+
+
+@converts("DepthToSpace")
+def depth_to_space(net: Tracer, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return net.layer(ops.DepthToSpace(blocksize, mode, channels_first=True), x)
+
+
+@converts("SpaceToDepth")
+def space_to_depth(net: Tracer, x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
+    return net.layer(ops.SpaceToDepth(blocksize, mode, channels_first=True), x)
 
 
 @converts("Pad", since=2)

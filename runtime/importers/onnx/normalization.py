@@ -9,20 +9,14 @@ import numpy as np
 from armlet import ops
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import choose, element_type, per_channel, widened
+from armlet.importers.onnx.common import channels_first, channels_last, choose, element_type, per_channel, widened
 from armlet.importers.onnx.table import converts
 from armlet.tensor import normalize_axis
 from armlet.tracer import Tracer
 
 
-def _normalized(net: Tracer, x: Tensor, axis: int, epsilon: float, center: bool = True) -> Tensor:
-    """Over every axis from `axis` on."""
-    rows = net.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-    return net.reshape(net.layer(ops.Normalize(float(epsilon), center), rows), x.shape)
-
-
 def _stashed(net: Tracer, x: Tensor, stash_type: int) -> Tensor:
-    """Normalize works in at least float32 by itself, so only float64 has to be asked for."""
+    """The layers work in at least float32 by themselves, so only float64 has to be asked for."""
     return net.cast(x, np.float64) if element_type(stash_type) == np.float64 else x
 
 
@@ -31,9 +25,12 @@ def _moments(net: Tracer, x: Tensor, axes: list[int]) -> tuple[Tensor, Tensor]:
     return mean, net.reduce("mean", net.elementwise("squared_difference", x, mean), axes, keep_dims=True)
 
 
-def _affine(net: Tracer, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    expect(x.rank >= 2 and scale.shape == bias.shape == x.shape[1:2], f"a scale and bias for {x.info}", scale.info)
-    return net.add(net.mul(x, per_channel(net, scale, 1, x.rank)), per_channel(net, bias, 1, x.rank))
+def statistics(net: Tracer, x: Tensor, axis: int, epsilon: float, dtype: np.dtype) -> list[Tensor]:
+    """The mean and inverse deviation from `axis` on, if the node has outputs for them."""
+    if len(net.like) <= 1:
+        return []
+    mean, variance = _moments(net, net.cast(x, dtype), list(range(axis, x.rank)))
+    return [mean, net.elementwise("rsqrt", net.add(variance, epsilon))]
 
 
 @converts("LayerNormalization")
@@ -47,34 +44,30 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Tensor]:
-    axis = normalize_axis(axis, x.rank)
-    y = net.mul(net.cast(_normalized(net, _stashed(net, x, stash_type), axis, epsilon), x.dtype), scale)
-    outputs = [net.add(y, bias) if bias else y]
-    if len(net.like) > 1:
-        mean, variance = _moments(net, net.cast(x, element_type(stash_type)), list(range(axis, x.rank)))
-        outputs += [mean, net.elementwise("rsqrt", net.add(variance, epsilon))]
-    return outputs
+    y = net.layer(ops.LayerNorm(epsilon, axis), _stashed(net, x, stash_type), scale, *[bias] if bias else [])
+    return [net.cast(y, x.dtype), *statistics(net, x, normalize_axis(axis, x.rank), epsilon, element_type(stash_type))]
 
 
 @converts("RMSNormalization", "SimplifiedLayerNormalization")
 def rms_normalization(
     net: Tracer, x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    y = _normalized(net, _stashed(net, x, stash_type), normalize_axis(axis, x.rank), epsilon, center=False)
-    return net.mul(net.cast(y, scale.dtype), scale)
+    return net.cast(net.layer(ops.LayerNorm(epsilon, axis, False), _stashed(net, x, stash_type), scale), scale.dtype)
 
 
 @converts("InstanceNormalization")
 def instance_normalization(net: Tracer, x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
-    return _affine(net, _normalized(net, x, 2, epsilon), scale, bias)
+    return channels_first(net, net.layer(ops.InstanceNorm(epsilon), channels_last(net, x), scale, bias))
 
 
 @converts("GroupNormalization", since=21)
 def group_normalization(
     net: Tracer, x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    y = _normalized(net, _stashed(net, _groups(net, x, num_groups), stash_type), 2, epsilon)
-    return _affine(net, net.reshape(net.cast(y, x.dtype), x.shape), scale, bias)
+    expect(scale.shape == bias.shape == x.shape[1:2], f"a scale and bias for each channel of {x.info}", scale.info)
+    y = net.layer(ops.LayerNorm(epsilon), _stashed(net, _groups(net, x, num_groups), stash_type))
+    y = net.mul(net.reshape(net.cast(y, x.dtype), x.shape), per_channel(net, scale, 1, x.rank))
+    return net.add(y, per_channel(net, bias, 1, x.rank))
 
 
 @converts("GroupNormalization")
@@ -103,20 +96,16 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> list[Tensor]:
-    wide, running = widened(net, x), []
+    running = []
     if training_mode:
-        current = [net.reshape(m, mean.shape) for m in _moments(net, wide, [0, *range(2, x.rank)])]
+        current = [net.reshape(m, mean.shape) for m in _moments(net, widened(net, x), [0, *range(2, x.rank)])]
         for old, new in zip((mean, variance), current, strict=True):
             running.append(net.add(net.mul(old, momentum), net.cast(net.mul(new, 1 - momentum), old.dtype)))
         mean, variance = current
-    scale, bias, mean, variance = (
-        net.reshape(net.cast(p, wide.dtype), (*p.shape, *[1] * (x.rank - 1 - p.rank)))
-        for p in (scale, bias, mean, variance)
-    )
-    factor = net.div(scale, net.elementwise("sqrt", net.add(variance, epsilon)))
-    y = net.add(net.mul(x, net.cast(factor, x.dtype)), net.cast(net.sub(bias, net.mul(mean, factor)), x.dtype))
-    expect(y.shape == x.shape, f"parameters for the channels of {x.info}", scale.info)
-    return [y, *running]
+    if scale.rank > 1:  # without `spatial`, each cell has parameters of its own
+        parameters = [net.reshape(p, (p.info.size,)) for p in (mean, variance, scale, bias)]
+        return [net.reshape(net.layer(ops.BatchNorm(epsilon), net.flatten(x), *parameters), x.shape)]
+    return [net.layer(ops.BatchNorm(epsilon, min(1, x.rank - 1)), x, mean, variance, scale, bias), *running]
 
 
 @converts("BatchNormalization")
@@ -137,6 +126,13 @@ def batch_normalization_before_14(
     if len(net.like) > 1:
         raise UnsupportedError("before opset 14, its outputs beyond the first are for training")
     return batch_normalization(net, x, scale, bias, mean, variance, epsilon=epsilon)
+
+
+@converts("LRN")
+def local_response_normalization(
+    net: Tracer, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Tensor:
+    return net.layer(ops.LocalResponseNorm(size, alpha / max(size, 1), beta, bias, channels_first=True), x)
 
 
 @converts("LpNormalization")

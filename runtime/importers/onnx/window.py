@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
 from armlet import ops
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose
+from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, one_of, positions, reserve
+from armlet.importers.onnx.indexing import gather_elements, scatter_flat
 from armlet.importers.onnx.table import converts
-from armlet.ops.window import Conv, Padding, Pool
+from armlet.ops.window import Conv, Padding, Pool, WindowAxis, window_axes
 from armlet.tracer import Tracer
 
 _AUTO_PADS = {"NOTSET": "", "": "", "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
@@ -44,6 +51,50 @@ def conv(
     return channels_first(net, net.layer(op, channels_last(net, x), channels_last(net, w), *[bias] if bias else []))
 
 
+@converts("ConvTranspose")
+def conv_transpose(
+    net: Tracer,
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    plain = conv_descriptor(w, auto_pad, dilations, group, kernel_shape, pads, strides)
+    expect(w.rank >= 3 and group > 0 and w.shape[0] % group == 0, f"weights that make {group} groups", w.info)
+    cut = "same_lower" if output_shape and plain.padding != "same" else plain.padding
+    sizes = tuple(output_shape[2:] if len(output_shape) == w.rank else output_shape)
+    op = ops.ConvTranspose(plain.strides, cut, plain.dilations, group, tuple(output_padding), sizes)
+    # ONNX has [C, O / groups, *window], and the layer [O, *window, C / groups].
+    if group == 1:
+        w = net.move_axis(w, 0, -1)
+    else:
+        w = net.move_axis(net.reshape(w, (group, w.shape[0] // group, *w.shape[1:])), 1, -1)
+        w = net.reshape(w, (group * w.shape[1], *w.shape[2:]))
+    return channels_first(net, net.layer(op, channels_last(net, x), w, *[bias] if bias else []))
+
+
+def window_cells(net: Tracer, axes: Sequence[WindowAxis], within: bool = False) -> list[np.ndarray]:
+    """For each axis, the coordinates [windows, taps]. With `within`, a tap in the padding moves to the nearest inside."""
+    rank, windows, taps = len(axes), [a.output for a in axes], [a.window for a in axes]
+    reserve(net, (rank, *windows, *taps))
+    tables = []
+    for i, a in enumerate(axes):
+        start = positions(net, a.output, i, 2 * rank) * a.stride - a.before
+        tap = positions(net, a.window, rank + i, 2 * rank)
+        if within:
+            tap = np.clip(tap, -(start // a.dilation), (a.size - 1 - start) // a.dilation)
+        tables.append(np.broadcast_to(start + tap * a.dilation, (*windows, *taps)).reshape(math.prod(windows), -1))
+    return tables
+
+
 def pool_descriptor(
     function: str,
     kernel_shape: Ints,
@@ -56,7 +107,7 @@ def pool_descriptor(
 ) -> Pool:
     expect(kernel_shape, "a kernel_shape", "an empty one")
     window = (tuple(kernel_shape), tuple(strides), padding(auto_pad, pads), tuple(dilations))
-    return Pool(function, *window, bool(ceil_mode), bool(count_padding))
+    return Pool(function, *window, bool(ceil_mode) and not _AUTO_PADS[auto_pad], bool(count_padding))
 
 
 def _pooled(net: Tracer, op: Pool, x: Tensor) -> Tensor:
@@ -94,7 +145,99 @@ def max_pool(
     strides: Ints = (),
 ) -> list[Tensor]:
     op = pool_descriptor("max", kernel_shape, strides, auto_pad, pads, dilations, ceil_mode)
-    return [_pooled(net, op, x)]
+    one_of("storage_order", storage_order, 0, 1)
+    y = _pooled(net, op, x)
+    if len(net.like) < 2:
+        return [y]
+    sizes, planes = x.shape[2:], x.shape[0] * x.shape[1]
+    cells = window_cells(net, op.axes(channels_last(net, x).info), within=True)
+    places = np.ravel_multi_index(cells, sizes, mode="clip")
+    windows = net.gather(net.reshape(x, (planes, math.prod(sizes))), places, 1)
+    best = net.layer(ops.ArgMinMax("max", -1, "int64"), windows)
+    reported = np.ravel_multi_index(cells, sizes, mode="clip", order="F") if storage_order else places
+    chosen = gather_elements(net, net.constant(reported.T), best)
+    return [y, net.reshape(net.add(chosen, positions(net, planes, 0, 2) * math.prod(sizes)), y.shape)]
+
+
+@converts("MaxUnpool")
+def max_unpool(
+    net: Tracer,
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    expect(indices.shape == x.shape, f"indices of shape {x.shape}", indices.info)
+    rank = x.rank - 2
+    pads = pads or [0] * (2 * rank)
+    axes = zip(x.shape[2:], kernel_shape, strides or [1] * rank, pads[:rank], pads[rank:], strict=True)
+    shape = [*x.shape[:2], *((n - 1) * stride + window - before - after for n, window, stride, before, after in axes)]
+    return scatter_flat(net, "update", net.integers(output_shape) if output_shape else shape, indices, x)
+
+
+@converts("Col2Im")
+def columns_to_image(
+    net: Tracer,
+    x: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    sizes, block = tuple(net.integers(image_shape)), tuple(net.integers(block_shape))
+    axes = window_axes(sizes, block, tuple(strides), tuple(dilations), padding("NOTSET", pads))
+    padded = [a.before + a.size + a.after for a in axes]
+    cells = [table.T + a.before for table, a in zip(window_cells(net, axes), axes, strict=True)]
+    taps, windows = cells[0].shape
+    fits = x.rank == 3 and x.shape[1] % taps == 0 and x.shape[2] == windows
+    expect(fits, f"an input of shape [batch, channels * {taps}, {windows}]", x.info)
+    planes = [x.shape[0], x.shape[1] // taps]
+    places = net.add(positions(net, math.prod(planes), 0, 3) * math.prod(padded), np.ravel_multi_index(cells, padded))
+    y = scatter_flat(net, "add", planes + padded, places, x)
+    return net.index(y, ..., *(slice(a.before, a.before + a.size) for a in axes))
+
+
+def _lp_pooled(net: Tracer, op: Pool, x: Tensor, p: float) -> Tensor:
+    """The norm is a sum, so it comes from a mean over windows that are all padded to their full size."""
+    expect(p > 0, "a positive p", p)
+    x = channels_last(net, x)
+    axes = op.axes(x.info)
+    margins = tuple((a.before, max(a.reach - a.before - a.size, 0)) for a in axes)
+    op = dataclasses.replace(op, padding=margins if op.window else "valid", ceil=False, count_padding=True)
+    if p == 2:
+        y = net.layer(dataclasses.replace(op, function="l2"), x)
+    else:
+        powers = net.elementwise("pow", net.elementwise("abs", net.real(x)), p)
+        y = net.elementwise("pow", net.layer(op, powers), 1 / p)
+    return channels_first(net, net.cast(net.mul(y, math.prod(a.window for a in axes) ** (1 / p)), x.dtype))
+
+
+@converts("LpPool")
+def lp_pool(
+    net: Tracer,
+    x: Tensor,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    return _lp_pooled(
+        net, pool_descriptor("average", kernel_shape, strides, auto_pad, pads, dilations, ceil_mode), x, p
+    )
+
+
+@converts("GlobalLpPool")
+def global_lp_pool(net: Tracer, x: Tensor, *, p: int = 2) -> Tensor:
+    return _lp_pooled(net, ops.Pool("average"), x, p)
 
 
 @converts("GlobalAveragePool")

@@ -1,0 +1,268 @@
+"""The com.microsoft operators that ONNX Runtime's quantisers write, and its simplest fusions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from armlet import ops
+from armlet.errors import UnsupportedError, expect
+from armlet.graph import Tensor
+from armlet.importers.onnx import quantized
+from armlet.importers.onnx.common import Ints, matrix, one_of, scaled
+from armlet.importers.onnx.linear import matmul, transposed
+from armlet.importers.onnx.normalization import statistics
+from armlet.importers.onnx.quantized import Coding, product_bias, quantized_layer, real
+from armlet.importers.onnx.recurrent import Floats, lstm
+from armlet.importers.onnx.table import converts
+from armlet.importers.onnx.window import pool_descriptor
+from armlet.ops.base import Op
+from armlet.tensor import TensorInfo, normalize_axis
+from armlet.tracer import Tracer
+
+
+def _layer(net: Tracer, op: Op, x: Tensor, *others: Tensor | None) -> Tensor:
+    """Each input comes as (tensor, scale, zero point), and the output's scale and zero point follow."""
+    given = [x, *others, None]
+    triples, (scale, zero_point, *_) = len(others) // 3, given[len(others) // 3 * 3 :]
+    expect(scale, "a scale for the output", "none")
+    assert scale is not None
+    return quantized_layer(net, op, _attached(net, given[: 3 * triples]), Coding(scale, zero_point), x.dtype)
+
+
+def _attached(net: Tracer, triples: Sequence[Tensor | None]) -> list[Tensor]:
+    expect(triples and len(triples) % 3 == 0, "a scale and zero point for each input", f"{len(triples)} inputs")
+    tensors = []
+    for x, scale, zero_point in zip(triples[::3], triples[1::3], triples[2::3], strict=True):
+        expect(x and scale and scale.info.size == 1, "a tensor with one scale", scale and scale.info)
+        assert x is not None and scale is not None
+        tensors.append(Coding(scale, zero_point).attach(net, x))
+    return tensors
+
+
+def _elementwise(function: str, net: Tracer, x: Tensor, *others: Tensor | None) -> Tensor:
+    return _layer(net, ops.Elementwise(function), x, *others)
+
+
+for _name in ("Add", "Mul", "Sigmoid"):
+    converts(f"com.microsoft.QLinear{_name}")(functools.partial(_elementwise, _name.lower()))
+
+
+@converts("com.microsoft.QLinearLeakyRelu")
+def leaky_relu(net: Tracer, x: Tensor, *coding: Tensor | None, alpha: float = 0.01) -> Tensor:
+    return _layer(net, ops.Elementwise("leaky_relu", (float(alpha),)), x, *coding)
+
+
+@converts("com.microsoft.QLinearSoftmax")
+def softmax(net: Tracer, x: Tensor, *coding: Tensor | None, opset: int, axis: int = -1) -> Tensor:
+    if opset >= 13:
+        return _layer(net, ops.Softmax(axis), x, *coding)
+    return net.reshape(_layer(net, ops.Softmax(), matrix(net, x, normalize_axis(axis, x.rank)), *coding), x.shape)
+
+
+def _pool(net: Tracer, op: Op, x: Tensor, coding: Sequence[Tensor | None], channels_last: int) -> Tensor:
+    channels = -1 if channels_last else 1
+    return net.move_axis(_layer(net, op, net.move_axis(x, channels, -1), *coding), -1, channels)
+
+
+@converts("com.microsoft.QLinearGlobalAveragePool")
+def global_average_pool(net: Tracer, x: Tensor, *coding: Tensor | None, channels_last: int = 0) -> Tensor:
+    return _pool(net, ops.Pool("average"), x, coding, channels_last)
+
+
+@converts("com.microsoft.QLinearAveragePool")
+def average_pool(
+    net: Tracer,
+    x: Tensor,
+    *coding: Tensor | None,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    op = pool_descriptor("average", kernel_shape, strides, auto_pad, pads, (), ceil_mode, count_include_pad)
+    return _pool(net, op, x, coding, channels_last)
+
+
+def _recoded(net: Tracer, x: Tensor, output: Coding, dtype: np.dtype) -> Tensor:
+    if x.quantization and (fixed := output.quantization(dtype, 0)):
+        return net.reinterpret(net.convert(x, TensorInfo((), dtype, fixed)), None)
+    return output.encode(net, real(net, x), dtype)
+
+
+@converts("com.microsoft.QLinearConcat")
+def concat(net: Tracer, scale: Tensor, zero_point: Tensor, *triples: Tensor | None, axis: int) -> Tensor:
+    output = Coding(scale, zero_point)
+    return net.concat([_recoded(net, x, output, zero_point.dtype) for x in _attached(net, triples)], axis)
+
+
+@converts("com.microsoft.QLinearWhere")
+def where(net: Tracer, condition: Tensor, *operands: Tensor) -> Tensor:
+    expect(len(operands) == 8 and all(operands), "9 inputs", 1 + len(operands))
+    *triples, scale, zero_point = operands
+    output = Coding(scale, zero_point)
+    return net.where(condition, *(_recoded(net, x, output, zero_point.dtype) for x in _attached(net, triples)))
+
+
+@converts("com.microsoft.QGemm")
+def qgemm(
+    net: Tracer,
+    a: Tensor,
+    a_scale: Tensor,
+    a_zero_point: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    b_zero_point: Tensor,
+    c: Tensor | None = None,
+    y_scale: Tensor | None = None,
+    y_zero_point: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    """Without a scale for the output, it is float32."""
+    a, b, a_scale = transposed(net, a, transA), transposed(net, b, transB), scaled(net, a_scale, alpha)
+    if y_scale and (c is None or c.shape in (b.shape[1:], (1, b.shape[1]))):
+        inputs = [Coding(a_scale, a_zero_point).attach(net, a), Coding(b_scale, b_zero_point).attach(net, b)]
+        inputs += product_bias(net, c and net.reshape(c, b.shape[1:]), a_scale, b_scale)
+        return quantized_layer(net, ops.MatMul(), inputs, Coding(y_scale, y_zero_point), a.dtype)
+    total = quantized.matmul_integer(net, a, b, a_zero_point, b_zero_point)
+    y = net.mul(net.cast(net.add(total, c) if c else total, np.float32), net.mul(a_scale, b_scale))
+    return Coding(y_scale, y_zero_point).encode(net, y, (y_zero_point or a).dtype) if y_scale else y
+
+
+@converts("com.microsoft.MatMulIntegerToFloat")
+def matmul_integer_to_float(
+    net: Tracer,
+    a: Tensor,
+    b: Tensor,
+    a_scale: Tensor,
+    b_scale: Tensor,
+    a_zero_point: Tensor | None = None,
+    b_zero_point: Tensor | None = None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    total = net.cast(quantized.matmul_integer(net, a, b, a_zero_point, b_zero_point), np.float32)
+    y = net.cast(net.mul(total, net.mul(net.real(a_scale), net.real(b_scale))), a_scale.dtype)
+    return net.add(y, bias) if bias else y
+
+
+@converts("com.microsoft.DynamicQuantizeMatMul")
+def dynamic_quantize_matmul(
+    net: Tracer, a: Tensor, b: Tensor, b_scale: Tensor, b_zero_point: Tensor | None = None, bias: Tensor | None = None
+) -> Tensor:
+    stored, scale, zero_point = quantized.dynamic_quantize_linear(net, a)
+    return matmul_integer_to_float(net, stored, b, scale, b_scale, zero_point, b_zero_point, bias)
+
+
+@converts("com.microsoft.DynamicQuantizeLSTM")
+def dynamic_quantize_lstm(
+    net: Tracer,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    *others: Tensor | None,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = ("Sigmoid", "Tanh", "Tanh") * 2,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[Tensor]:
+    """LSTM's inputs with transposed 8-bit weights, then a scale and zero point for W and R. It runs on floats."""
+    coding = [tensor for tensor in others[5:] if tensor]
+    expect(len(coding) == 4, "a scale and zero point for W and for R", f"{len(coding)} tensors")
+
+    def weights(stored: Tensor, scale: Tensor, zero_point: Tensor) -> Tensor:
+        scale, zero_point = (net.reshape(p, (stored.shape[0], 1, -1)) for p in (scale, zero_point))
+        return net.transpose(real(net, Coding(scale, zero_point).attach(net, stored)), (0, 2, 1))
+
+    return lstm(
+        net,
+        x,
+        weights(w, *coding[:2]),
+        weights(r, *coding[2:]),
+        *others[:5],
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )
+
+
+def _unpacked(net: Tracer, packed: Tensor, rows: int, bits: int) -> Tensor:
+    """Each row's bytes as several values, from the lowest bits up."""
+    shifted = net.elementwise("shift_right", net.reshape(packed, (rows, -1, 1)), list(range(0, 8, bits)))
+    return net.reshape(net.elementwise("and", shifted, 2**bits - 1), (rows, -1))
+
+
+@converts("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    net: Tracer,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    group_indices: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    """Only the weights are quantised, in blocks. `accuracy_level` permits less precision, and none is lost here."""
+    one_of("bits", bits, 2, 4, 8)
+    if group_indices:
+        raise UnsupportedError("armlet does not handle its deprecated input g_idx")
+    scales = net.real(net.reshape(scales, (N, -1)))
+    if zero_points is None:
+        zero_points = net.constant(2 ** (bits - 1), np.uint8)
+    elif zero_points.dtype == np.uint8:
+        zero_points = net.along(_unpacked(net, zero_points, N, bits), 1, slice(scales.shape[1]))
+    else:
+        zero_points = net.reshape(zero_points, scales.shape)
+    stored = net.cast(net.along(_unpacked(net, b, N, bits), 1, slice(K)), zero_points.dtype)
+    weights = Coding(scales, zero_points, 1, block_size).attach(net, stored)
+    y = matmul(net, a, net.transpose(net.cast(weights, a.dtype), (1, 0)))
+    return net.add(y, bias) if bias else y
+
+
+def _gelu(function: str, net: Tracer, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return net.elementwise(function, net.add(x, bias) if bias else x)
+
+
+converts("com.microsoft.Gelu", "com.microsoft.BiasGelu")(functools.partial(_gelu, "gelu"))
+converts("com.microsoft.FastGelu")(functools.partial(_gelu, "gelu_tanh"))
+
+
+@converts("com.microsoft.QuickGelu")
+def quick_gelu(net: Tracer, x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return net.mul(x, net.sigmoid(scaled(net, x, alpha)))
+
+
+@converts("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    net: Tracer,
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    total = net.add(net.add(x, bias) if bias else x, skip)
+    y = net.layer(ops.LayerNorm(epsilon), total, gamma, *[beta] if beta else [])
+    return [y, *statistics(net, total, total.rank - 1, epsilon, np.dtype(np.float32)), total]

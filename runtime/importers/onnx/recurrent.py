@@ -1,0 +1,234 @@
+"""LSTM, GRU and RNN, unrolled over their sequence."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.importers.onnx.common import choose, one_of
+from armlet.importers.onnx.table import converts
+from armlet.ops.dense import Activation
+from armlet.ops.recurrent import Lstm
+from armlet.tracer import Tracer
+
+Floats = Sequence[float]
+
+# Each activation's layer, and how many of alpha and beta it takes.
+_ACTIVATIONS = {
+    "relu": ("relu", 0),
+    "tanh": ("tanh", 0),
+    "sigmoid": ("sigmoid", 0),
+    "affine": ("linear", 2),
+    "leakyrelu": ("leaky_relu", 1),
+    "thresholdedrelu": ("thresholded_relu", 1),
+    "scaledtanh": ("tanh", 2),
+    "hardsigmoid": ("hard_sigmoid", 2),
+    "elu": ("elu", 1),
+    "softsign": ("softsign", 0),
+    "softplus": ("softplus", 0),
+}
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+
+def activation_layers(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
+    """Each activation that has parameters takes the next alpha and beta."""
+    a, b = iter(alphas), iter(betas)
+    kinds = [choose("an activation", name.lower(), _ACTIVATIONS) for name in names]
+    return [Activation(f, next(a, None) if n > 0 else None, next(b, None) if n > 1 else None) for f, n in kinds]
+
+
+@dataclasses.dataclass
+class _Direction:
+    """The operands of one direction, with time first."""
+
+    x: Tensor
+    w: Tensor
+    r: Tensor
+    input_bias: Tensor
+    recurrent_bias: Tensor
+    lengths: Tensor | None
+    states: list[Tensor]
+    activations: list[Activation]
+    index: int
+    reverse: bool
+
+
+def _recurrent(
+    net: Tracer,
+    run: Callable[[_Direction], list[Tensor]],
+    gates: int,
+    operands: tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None],
+    states: list[Tensor | None],
+    activations: list[Activation],
+    direction: str,
+    hidden_size: int | None,
+    layout: int,
+) -> list[Tensor]:
+    """What the three operators share. `run` gives a direction's sequence and last states."""
+    x, w, r, bias, lengths = operands
+    one_of("layout", layout, 0, 1)
+    reverses = choose("direction", direction, _REVERSED)
+    expect(x.rank == r.rank == 3, "an input and weights of rank 3", f"{x.info} and {r.info}")
+    x, count, units = net.move_axis(x, layout, 0), len(reverses), r.shape[2] if hidden_size is None else hidden_size
+    bias = bias or net.full((count, 2 * gates * units), 0, x.info)
+    shape = (count, x.shape[1], units)
+    initial = [net.move_axis(state, layout, 0) if state else net.full(shape, 0, x.info) for state in states]
+    wanted = [
+        ("W", w, (count, gates * units, x.shape[2])),
+        ("R", r, (count, gates * units, units)),
+        ("B", bias, (count, 2 * gates * units)),
+        ("sequence_lens", lengths, x.shape[1:2]),
+        *(("an initial state", state, shape) for state in initial),
+    ]
+    for name, operand, extents in wanted:
+        expect(operand is None or operand.shape == extents, f"{name} of shape {extents}", operand and operand.info)
+    each = {1: 1, 3: 2, 4: 3}[gates]
+    expect(len(activations) in (each * count, each * 2), f"{each * count} activations", len(activations))
+    results = []
+    for i, reverse in enumerate(reverses):
+        input_bias, recurrent_bias = net.split(net.index(bias, i), [gates * units] * 2)
+        weights = net.index(w, i), net.index(r, i), input_bias, recurrent_bias
+        own = [net.index(state, i) for state in initial], activations[i * each : (i + 1) * each]
+        results.append(run(_Direction(x, *weights, lengths, *own, i, reverse)))
+    sequences, *last = zip(*results, strict=True)
+    y = net.stack(sequences, 1)
+    return [net.move_axis(y, 2, 0) if layout else y, *(net.stack(state, layout) for state in last)]
+
+
+def _unrolled(net: Tracer, d: _Direction, bias: Tensor, step: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+    """`step` takes one step's product with W, and the state. Past its length, a sequence keeps its state."""
+    inputs, hidden, outputs = net.matmul(d.x, net.transpose(d.w, (1, 0)), bias), d.states[0], []
+    order = range(d.x.shape[0])[:: -1 if d.reverse else 1]
+    for t in order:
+        output = step(net.index(inputs, t), hidden)
+        if d.lengths:
+            running = net.expand_dims(net.elementwise("greater", net.cast(d.lengths, np.int64), t), [1])
+            hidden, output = net.where(running, output, hidden), net.where(running, output, 0.0)
+        else:
+            hidden = output
+        outputs.append(output)
+    return [net.stack(outputs[:: order.step]) if outputs else net.full((0, *hidden.shape), 0, hidden.info), hidden]
+
+
+def _activate(net: Tracer, activation: Activation, x: Tensor, clip: float | None) -> Tensor:
+    return net.layer(activation, net.clip(x, -clip, clip) if clip else x)
+
+
+@converts("RNN", since=7)
+def rnn(
+    net: Tracer,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = ("Tanh", "Tanh"),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Tensor]:
+    def run(d: _Direction) -> list[Tensor]:
+        weights = net.transpose(d.r, (1, 0))
+
+        def step(inputs: Tensor, state: Tensor) -> Tensor:
+            return _activate(net, d.activations[0], net.add(inputs, net.matmul(state, weights)), clip)
+
+        return _unrolled(net, d, net.add(d.input_bias, d.recurrent_bias), step)
+
+    layers = activation_layers(activations, activation_alpha, activation_beta)
+    return _recurrent(net, run, 1, (x, w, r, bias, lengths), [hidden], layers, direction, hidden_size, layout)
+
+
+@converts("GRU", since=7)
+def gru(
+    net: Tracer,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = ("Sigmoid", "Tanh") * 2,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> list[Tensor]:
+    def run(d: _Direction) -> list[Tensor]:
+        units = d.r.shape[1]
+        sizes = (2 * units, units)  # the update and reset gates, then the candidate
+        gate_weights, weights = net.split(net.transpose(d.r, (1, 0)), sizes, 1)
+        gate_bias, candidate_bias = net.split(d.recurrent_bias, sizes)
+
+        def step(inputs: Tensor, state: Tensor) -> Tensor:
+            gate_inputs, candidate_inputs = net.split(inputs, sizes, 1)
+            gates = net.add(gate_inputs, net.matmul(state, gate_weights, gate_bias))
+            update, reset = net.split(_activate(net, d.activations[0], gates, clip), (units, units), 1)
+            if linear_before_reset:
+                recalled = net.mul(reset, net.matmul(state, weights, candidate_bias))
+            else:
+                recalled = net.matmul(net.mul(reset, state), weights, candidate_bias)
+            candidate = _activate(net, d.activations[1], net.add(candidate_inputs, recalled), clip)
+            return net.add(net.mul(net.sub(1.0, update), candidate), net.mul(update, state))
+
+        return _unrolled(net, d, d.input_bias, step)
+
+    layers = activation_layers(activations, activation_alpha, activation_beta)
+    return _recurrent(net, run, 3, (x, w, r, bias, lengths), [hidden], layers, direction, hidden_size, layout)
+
+
+@converts("LSTM", since=7)
+def lstm(
+    net: Tracer,
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    hidden: Tensor | None = None,
+    cell: Tensor | None = None,
+    peephole: Tensor | None = None,
+    *,
+    activation_alpha: Floats = (),
+    activation_beta: Floats = (),
+    activations: Sequence[str] = ("Sigmoid", "Tanh", "Tanh") * 2,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> list[Tensor]:
+    def run(d: _Direction) -> list[Tensor]:
+        op = Lstm((), "forget" if input_forget else "", *d.activations, gate_clip=clip or 0.0, reverse=d.reverse)  # type: ignore[misc,arg-type]
+
+        def reordered(stacked: Tensor, stored: Sequence[str] = ("input", "output", "forget", "cell")) -> Tensor:
+            parts = dict(zip(stored, net.split(stacked, [d.r.shape[1]] * len(stored)), strict=True))
+            return net.concat([parts[gate] for gate in op.gates if gate in parts])
+
+        return op.add_to(
+            net,
+            d.x,
+            d.states[0],
+            d.states[1],
+            reordered(d.w),
+            reordered(d.r),
+            bias=reordered(net.add(d.input_bias, d.recurrent_bias)),
+            peephole=peephole and reordered(net.index(peephole, d.index), ("input", "output", "forget")),
+            lengths=d.lengths,
+        )
+
+    layers = activation_layers(activations, activation_alpha, activation_beta)
+    return _recurrent(net, run, 4, (x, w, r, bias, lengths), [hidden, cell], layers, direction, hidden_size, layout)

@@ -1,0 +1,188 @@
+"""Operators that read an image at positions that are data."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from armlet.errors import expect
+from armlet.graph import Tensor
+from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, one_of, positions, scalar
+from armlet.importers.onnx.table import converts
+from armlet.importers.onnx.window import conv_descriptor, window_cells
+from armlet.ops.window import window_axes
+from armlet.tracer import Tracer
+
+Taps = list[tuple[Tensor, Tensor]]
+"""Along one axis: the cells that make up each sample, as whole floats, each with its weight."""
+
+_CUBIC_A = -0.75
+
+
+def _nearest(net: Tracer, position: Tensor) -> Taps:
+    return [(net.elementwise("round", position), net.constant(1, position.dtype))]
+
+
+def _linear(net: Tracer, position: Tensor) -> Taps:
+    cell = net.elementwise("floor", position)
+    fraction = net.sub(position, cell)
+    return [(cell, net.sub(1.0, fraction)), (net.add(cell, 1.0), fraction)]
+
+
+def _cubic(net: Tracer, position: Tensor) -> Taps:
+    cell, a = net.elementwise("floor", position), _CUBIC_A
+    fraction, taps = net.sub(position, cell), []
+    for offset in (-1, 0, 1, 2):
+        distance = net.elementwise("abs", net.sub(fraction, offset))
+        first, *others = (a + 2, -a - 3, 0.0, 1.0) if offset in (0, 1) else (a, -5 * a, 8 * a, -4 * a)
+        weight = net.constant(first, position.dtype)
+        for coefficient in others:
+            weight = net.add(net.mul(weight, distance), coefficient)
+        taps.append((net.add(cell, offset), weight))
+    return taps
+
+
+def _between(net: Tracer, x: Tensor, low: float, high: float) -> Tensor:
+    return net.elementwise("and", net.elementwise("greater_equal", x, low), net.elementwise("less_equal", x, high))
+
+
+def _zero_outside(net: Tracer, taps: Taps, extent: int) -> Taps:
+    return [(cell, net.where(_between(net, cell, 0, extent - 1), weight, 0.0)) for cell, weight in taps]
+
+
+def _reflected(net: Tracer, taps: Taps, extent: int, about_centers: bool) -> Taps:
+    period = max(2 * (extent - about_centers), 1)
+    wrapped = [(net.elementwise("mod", cell, period), weight) for cell, weight in taps]
+    return [(net.minimum(cell, net.sub(period - (not about_centers), cell)), weight) for cell, weight in wrapped]
+
+
+def _terms(net: Tracer, image: Tensor, batch: Tensor, axes: Sequence[Taps]) -> Iterator[Tensor]:
+    """For each corner of the taps, the weighted channels of image [N, *spatial, C]. Cells stop at the border."""
+    cells = [
+        [(net.cast(net.clip(cell, 0, extent - 1), np.int64), weight) for cell, weight in taps]
+        for taps, extent in zip(axes, image.shape[1:-1], strict=True)
+    ]
+    rows = net.reshape(image, (math.prod(image.shape[:-1]), image.shape[-1]))
+    for corner in itertools.product(*cells):
+        row = batch
+        for (cell, _), extent in zip(corner, image.shape[1:-1], strict=True):
+            row = net.add(net.mul(row, extent), cell)
+        weight = functools.reduce(net.mul, [weight for _, weight in corner])
+        yield net.mul(net.gather(rows, row), net.expand_dims(weight, [-1]))
+
+
+@converts("GridSample", "com.microsoft.GridSample")
+def grid_sample(
+    net: Tracer, x: Tensor, grid: Tensor, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
+    modes = {"nearest": _nearest, "linear": _linear, "bilinear": _linear, "cubic": _cubic, "bicubic": _cubic}
+    interpolate = choose("mode", mode, modes)
+    one_of("padding_mode", padding_mode, "zeros", "border", "reflection")
+    fits = grid.rank == x.rank > 2 and (grid.shape[0], grid.shape[-1]) == (x.shape[0], x.rank - 2)
+    expect(fits, f"a grid to match {x.info}", grid.info)
+    image, axes = channels_last(net, net.real(x)), []
+    for axis, extent in enumerate(x.shape[2:]):
+        shifted = net.add(net.cast(net.index(grid, ..., -1 - axis), image.dtype), 1.0)
+        position = net.mul(shifted, extent - 1) if align_corners else net.sub(net.mul(shifted, extent), 1.0)
+        taps = interpolate(net, net.mul(position, 0.5))
+        if padding_mode == "reflection":
+            taps = _reflected(net, taps, extent, bool(align_corners))
+        axes.append(_zero_outside(net, taps, extent) if padding_mode == "zeros" else taps)
+    batch = net.constant(positions(net, x.shape[0], 0, x.rank - 1))
+    return net.cast(channels_first(net, functools.reduce(net.add, _terms(net, image, batch, axes))), x.dtype)
+
+
+@converts("RoiAlign", since=16)
+def roi_align(
+    net: Tracer,
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Tensor:
+    shift = choose(
+        "coordinate_transformation_mode", coordinate_transformation_mode, {"half_pixel": 0.5, "output_half_pixel": 0.0}
+    )
+    one_of("mode", mode, "avg", "max")
+    expect(
+        x.rank == 4 and rois.shape == (*batch_indices.shape, 4),
+        f"a roi of 4 values in {x.info} for each index",
+        rois.info,
+    )
+    expect(min(output_height, output_width) > 0, "a positive output size", (output_height, output_width))
+    image = channels_last(net, net.real(x))
+    corners = net.reshape(net.sub(net.mul(net.real(rois), spatial_scale), shift), (rois.shape[0], 1, 1, 4))
+    samples, counts = [], []
+    for axis, bins in ((1, output_height), (2, output_width)):
+        start, extent = net.index(corners, ..., 2 - axis), image.shape[axis]
+        length = net.sub(net.index(corners, ..., 4 - axis), start)
+        size = net.div(length if shift else net.maximum(length, 1.0), bins)
+        count = net.constant(sampling_ratio, size.dtype) if sampling_ratio > 0 else net.elementwise("ceil", size)
+        starts = net.add(start, net.mul(size, positions(net, bins, axis, 3).astype(size.dtype)))
+        # Every roi takes as many samples as the largest, and those beyond its own count repeat its last.
+        row = []
+        for i in range(int(scalar(net, net.maximum(net.reduce("max", count), 1.0)))):
+            offset = net.div(net.mul(net.add(net.minimum(net.sub(count, 1.0), i), 0.5), size), count)
+            position = net.add(starts, offset)
+            used = net.elementwise("greater", count, i if mode == "avg" else 0)
+            used = net.elementwise("and", used, _between(net, position, -1, extent))
+            taps = _linear(net, net.clip(position, 0, extent - 1))
+            row.append([(cell, net.where(used, weight, 0.0)) for cell, weight in taps])
+        samples.append(row)
+        counts.append(net.maximum(count, 1.0))
+    # Looking the indices up refuses those out of range.
+    batch = net.reshape(net.gather(positions(net, x.shape[0]), batch_indices), (rois.shape[0], 1, 1))
+    terms = (term for axes in itertools.product(*samples) for term in _terms(net, image, batch, axes))
+    y = functools.reduce(net.add if mode == "avg" else net.maximum, terms)
+    y = net.div(y, net.expand_dims(net.mul(*counts), [-1])) if mode == "avg" else y
+    return net.cast(channels_first(net, y), x.dtype)
+
+
+converts("RoiAlign")(functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel"))
+
+
+@converts("DeformConv")
+def deform_conv(
+    net: Tracer,
+    x: Tensor,
+    w: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Tensor:
+    """Each window's samples are laid out in a row of their own, over which an ordinary convolution runs."""
+    op = conv_descriptor(w, "NOTSET", dilations, group, kernel_shape, pads, strides)
+    windows = window_axes(x.shape[2:], w.shape[2:], op.strides, op.dilations, op.padding)
+    (count, channels), rank, outputs = x.shape[:2], len(windows), [axis.output for axis in windows]
+    taps, pixels, images = math.prod(w.shape[2:]), math.prod(outputs), count * offset_group
+    wanted = (count, offset_group * taps * rank, *outputs)
+    expect(offset.shape == wanted, f"offsets of shape {wanted}", offset.info)
+    image = channels_last(net, net.reshape(net.real(x), (images, channels // offset_group, *x.shape[2:])))
+    offset, axes = net.reshape(net.real(offset), (images, taps, rank, pixels)), []
+    for i, (cells, extent) in enumerate(zip(window_cells(net, windows), x.shape[2:], strict=True)):
+        position = net.add(net.along(offset, 2, i), cells.T.astype(offset.dtype))
+        axes.append(_zero_outside(net, _linear(net, position), extent))
+    y = functools.reduce(net.add, _terms(net, image, net.constant(positions(net, images, 0, 3)), axes))
+    y = net.mul(y, net.reshape(net.real(mask), (images, taps, pixels, 1))) if mask else y
+    y = net.transpose(net.reshape(y, (count, offset_group, *y.shape[1:])), (0, 3, 2, 1, 4))
+    y = net.cast(net.reshape(y, (count, pixels, taps, channels)), x.dtype)
+    weights = channels_last(net, net.reshape(w, (*w.shape[:2], 1, taps)))
+    y = net.layer(type(op)(groups=group), y, weights, *[bias] if bias else [])
+    return channels_first(net, net.reshape(y, (count, *outputs, w.shape[0])))

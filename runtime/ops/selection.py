@@ -1,0 +1,44 @@
+"""Layers that pick some of their input, so that the size of what they give depends on the data."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from armlet.errors import expect
+from armlet.ops.base import Dynamic
+from armlet.tensor import OPEN, TensorInfo, normalize_axis
+
+
+@dataclass(frozen=True)
+class SelectBoxes(Dynamic):
+    """Greedy non-maximum suppression of boxes [B, N, 4], as two opposite corners, by scores [B, classes, N].
+
+    It gives a (batch, class, box) for each box that scores above `score_threshold` and overlaps no better one by more
+    than `iou_threshold`: the best first, and at most `most` for each class.
+    """
+
+    most: int
+    iou_threshold: float = 0.0
+    score_threshold: float | None = None
+
+    def infer(self, boxes: TensorInfo, scores: TensorInfo) -> TensorInfo:
+        expect(boxes.dtype.kind == "f" and boxes.shape[2:] == (4,), "float boxes of shape [batch, boxes, 4]", boxes)
+        fits = scores.dtype.kind == "f" and scores.rank == 3 and scores.shape[::2] == boxes.shape[:2]
+        expect(fits, f"float scores of shape [{boxes.shape[0]}, classes, {boxes.shape[1]}]", scores)
+        expect(0 <= self.iou_threshold <= 1, "an iou_threshold in [0, 1]", self.iou_threshold)
+        return TensorInfo((OPEN, 3), np.int64)
+
+
+@dataclass(frozen=True)
+class Distinct(Dynamic):
+    """The distinct slices along `axis`, in ascending order or in that of their first appearance.
+
+    It gives where each first appears, which of them each slice of the input is, and how often each appears.
+    """
+
+    axis: int = 0
+    ascending: bool = True
+
+    def infer(self, x: TensorInfo) -> list[TensorInfo]:
+        expect(x.dtype.kind in "fiub", "a tensor whose elements can be ordered", x)
+        return [TensorInfo((n,), np.int64) for n in (OPEN, x.shape[normalize_axis(self.axis, x.rank)], OPEN)]
