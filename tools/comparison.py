@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 import armlet
+from armlet.errors import UnsupportedError
 from armlet.graph import Graph, Layer, Tensor
 from armlet.tensor import TensorInfo
-from armlet.tools.peers import PEERS, Arrays
+from armlet.tools.peers import PEERS, Arrays, refusal
 
 Values = dict[Tensor, np.ndarray]
 
@@ -60,7 +61,7 @@ def compare(
     known: Values = {network.inputs[name]: array for name, array in feed.items()}
     known |= {state.current: state.initial for state in network.states.values()}
     constant_layers, layers = _split_constants(network)
-    peer_values = PEERS[against].start(path, 1, every_tensor=True)(feed) if is_peer else {}
+    peer_values = _peer_values(against, path, feed) if is_peer else {}
 
     def run(part: Sequence[Layer], outputs: Sequence[Tensor], on: Sequence[str]) -> list[np.ndarray]:
         return _run_part([*constant_layers, *part], outputs, known, on, threads)
@@ -102,6 +103,13 @@ def compare(
     if only_when_fused:
         first = layers[bisect_left(range(len(layers) - 1), True, key=diverges_by)].name
     return Comparison(differences, at_end, first, only_when_fused)
+
+
+def _peer_values(peer: str, path: str, feed: Arrays) -> Arrays:
+    try:
+        return PEERS[peer].start(path, 1, every_tensor=True)(feed)
+    except Exception as error:  # the peers' errors share no other base
+        raise UnsupportedError(f"{peer} cannot run the model layer by layer: {refusal(error)}") from error
 
 
 def _split_constants(network: Graph) -> tuple[list[Layer], list[Layer]]:

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -39,7 +40,9 @@ def to_dot(model: Model) -> str:
     for graph, plan in zip(model.optimized_graphs(), model.plans, strict=True):
         source |= {tensor: ports.get(name) or port(name) for name, tensor in graph.inputs.items()}
         for layer, place in zip(graph.layers, plan.planned.placement, strict=True):
-            label = _label(f"{layer.op.kind} on {place.backend}", shortened(layer.name), shortened(place.fusion, 80))
+            label = _label(
+                f"{layer.op.kind} on {place.backend}", shortened(layer.name), textwrap.shorten(place.fusion, 80)
+            )
             colour = _COLOURS.get(place.backend, _OTHER_BACKEND_COLOUR)
             source |= dict.fromkeys(layer.outputs, add(f'{label}, fillcolor="{colour}"', layer.inputs))
         for name, tensor in graph.outputs.items():

@@ -110,6 +110,11 @@ def peers_for(path: str) -> list[str]:
     return [name for name in installed_peers() if path.lower().rpartition(".")[2] in PEERS[name].formats]
 
 
+def refusal(error: Exception) -> str:
+    """An engine's error as one short line."""
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
 def start(engine: str, path: str, threads: int, backends: tuple[str, ...]) -> Runner:
     """Load a model on "armlet" or on a peer. Only armlet has `backends`."""
     if engine in PEERS:

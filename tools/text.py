@@ -32,5 +32,8 @@ def read_labels(path: Path) -> dict[int, str]:
 
 
 def shortened(name: str, most: int = 48) -> str:
-    """Exporters join the names of all the layers that they merged. The end tells them apart best."""
-    return name if len(name) <= most else "..." + name[3 - most :]
+    """TFLite's converter joins the names of merged layers with ";". The end of the first tells layers apart best."""
+    if len(name) <= most:
+        return name
+    first = name.partition(";")[0] or name
+    return first if len(first) <= most else "..." + first[3 - most :]

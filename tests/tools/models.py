@@ -3,7 +3,7 @@
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-HOSTILE = 'a"b\\ [bold red]<b>&amp;{x|y}:smile:\x1b[2J\n%s\\'
+HOSTILE = '"[red]<b>&lt;{x|y}:cat:\x1b[2J\n\\'
 
 
 def write_onnx(path, nodes, inputs, outputs, **weights):

@@ -162,14 +162,14 @@ def test_bench_times_operators(armlet_command, monkeypatch):
 
 @pytest.fixture
 def hostile(tmp_path):
-    return write_classifier(tmp_path / "hostile.onnx", name=HOSTILE[:-4], output=HOSTILE)
+    return write_classifier(tmp_path / "hostile.onnx", name=HOSTILE, output=f"out{HOSTILE}")
 
 
 @pytest.mark.parametrize("command", ["run", "inspect", "profile", "compare"])
 def test_a_name_full_of_markup_stays_text(armlet_command, hostile, command):
     text = armlet_command(command, hostile)
-    assert "[bold red]<b>&amp;{x|y}:smile:\\x1b[2J"[-24:] in text and "\x1b" not in text
-    assert json.dumps(HOSTILE[:-4])[1:-1] in json.dumps(armlet_command(command, hostile, "--json"))
+    assert r'"[red]<b>&lt;{x|y}:cat:\x1b[2J\n' in text and "\x1b" not in text
+    assert json.dumps(HOSTILE)[1:-1] in json.dumps(armlet_command(command, hostile, "--json"))
 
 
 @pytest.mark.skipif(not shutil.which("dot"), reason="needs Graphviz")
@@ -177,5 +177,5 @@ def test_a_drawing_shows_names_as_text(armlet_command, hostile, tmp_path):
     armlet_command("inspect", hostile, "-c", "ref", "--draw", tmp_path / "graph.svg")
     svg = ElementTree.parse(tmp_path / "graph.svg")
     texts = [element.text for element in svg.iterfind(".//{*}text")]
-    assert {printable(HOSTILE), printable(HOSTILE[:-4]), "MatMul on ref"} <= set(texts)
+    assert {printable(HOSTILE), printable(f"out{HOSTILE}"), "MatMul on ref"} <= set(texts)
     assert len(svg.findall(".//{*}g[@class='edge']")) == 4

@@ -68,3 +68,8 @@ def test_a_fault_that_needs_fusion_is_traced_to_its_layer(monkeypatch):
     monkeypatch.setattr(armlet, "load", load_with_wrong_fusion)
     result = compare(net, {"x": np.zeros(4, np.float32)})
     assert (result.first_divergence, result.only_when_fused) == ("c", True)
+
+
+def test_a_peer_that_refuses_the_model_is_an_error_of_one_line(armlet_command):
+    text = armlet_command("compare", shared_file("person_detect_int8.tflite"), "-c", "ref", "-B", "litert", code=4)
+    assert text.startswith("Error: litert cannot run the model") and text.count("\n") == 1

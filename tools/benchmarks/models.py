@@ -81,7 +81,7 @@ def _serve(pipe: Connection, engine: str, job: Job) -> None:
         for feed in job.feeds:
             run(feed)
     except Exception as error:
-        pipe.send(" ".join(str(error).split())[:200] or type(error).__name__)
+        pipe.send(peers.refusal(error))
         return
     pipe.send(None)
     while True:

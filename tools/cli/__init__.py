@@ -25,7 +25,7 @@ def _short_errors() -> Iterator[None]:
         yield
     except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
         raise
-    except tuple(_EXIT_CODES) as error:
+    except (click.UsageError, ArmletError, OSError) as error:
         message = error.format_message() if isinstance(error, click.UsageError) else str(error)
         lines = message.split("\n") if isinstance(error, UnsupportedError) else [message]  # it lists operators
         failure = click.ClickException("\n".join(map(printable, lines)))

@@ -55,7 +55,7 @@ def info(lists_targets: bool, as_json: bool) -> None:
     from armlet.backends.neon.targets import ALIASES, TARGETS
     from armlet.registry import backend_names
 
-    facts = describe_machine() | {"backends": backend_names(), "cache": _describe_cache()}
+    facts: dict[str, Any] = describe_machine() | {"backends": backend_names(), "cache": _describe_cache()}
     facts["targets"] = {
         name: {
             "instructions": target.description,
