@@ -27,7 +27,10 @@ def read(data: Any, folder: Path | None, limits: Limits, signature: str | None =
         raise ModelError("expected an ONNX model, got a file that is truncated, damaged or of another kind") from error
     expect(model.graph.output, "an ONNX model with outputs", "a file without any: it is truncated or of another kind")
     with malformed("an ONNX model"):
-        return _main_graph(model, NodeReader(Weights(folder, limits), model.functions))
+        weights = Weights(folder, limits)
+        graph = _main_graph(model, NodeReader(weights, model.functions))
+    graph.metadata["external_files"] = weights.external  # the loader takes this out, to key the cache by
+    return graph
 
 
 def _main_graph(model: onnx.ModelProto, reader: NodeReader) -> Graph:

@@ -43,6 +43,8 @@ class Weights:
         self.folder = folder
         self.limits = limits
         self._files: dict[Path, np.ndarray] = {}
+        self.external: dict[str, np.ndarray] = {}
+        """The content of each file that was read, by the model's name for it."""
 
     def dense(self, proto: onnx.TensorProto) -> np.ndarray:
         """Narrow types come widened, to int8, uint8 or float32."""
@@ -98,6 +100,7 @@ class Weights:
         expect(path.is_file(), f"the external data of {name} in the file {location!r}", "no such file")
         if path not in self._files:  # once for all its tensors, so that overlapping ones cannot multiply the memory
             self._files[path] = np.fromfile(path, np.uint8)
+        self.external[location] = self._files[path]
         data, offset = self._files[path], int(fields.get("offset", 0))
         length = int(fields.get("length", 0)) or (len(data) - offset if size is None else size)
         within = 0 <= offset <= offset + length <= len(data)
