@@ -16,7 +16,7 @@ def place(layers: list[Layer], options: Options) -> list[Placement]:
     """The first backend in order of preference that takes each layer, or one error for all that none takes."""
     placement, refusals = [], []
     for layer in layers:
-        declined = {}
+        declined: dict[str, str] = {}
         for name in options.backends:
             if support := get_backend(name).supports(layer):
                 placement.append(Placement(layer.name, layer.op.kind, name, declined))

@@ -14,7 +14,7 @@ from armlet import cache, ops
 from armlet.errors import UnsupportedError, expect, in_layer
 from armlet.forking import Locked
 from armlet.graph import Graph, Layer, Tensor
-from armlet.memory import peak_bytes
+from armlet.memory import contiguous, peak_bytes
 from armlet.options import Options
 from armlet.plan import Arrays, Observer, Pause, Plan, PlannedGraph, PlannedStage, Progress, lifetimes
 from armlet.profiling import Event, Placement
@@ -71,7 +71,7 @@ def plan_stage(network: Graph, progress: Progress, options: Options) -> PlannedS
     if pause is None or not isinstance(layer := pause.question, Layer):
         return PlannedStage(planned, pause)
     if not isinstance(layer.op, ops.Loop):
-        return PlannedStage(planned, pause, *place([layer], options))
+        return PlannedStage(planned, pause, place([layer], options)[0])
     captured = [(x.dtype, x.quantization, x.value) for x in layer.inputs[1 + layer.op.carried :]]
     carried = [(x.dtype, x.quantization) for x in layer.inputs[: 1 + layer.op.carried]]
     try:
@@ -219,7 +219,7 @@ class Executable(Locked):
         def run(variables: Sequence[np.ndarray]) -> list[np.ndarray]:
             given = iter(variables)
             arrays = [next(given) if x.value is None else x.value for x in layer.inputs]
-            arrays[: 1 + op.carried] = [np.require(x, requirements="CA") for x in arrays[: 1 + op.carried]]
+            arrays[: 1 + op.carried] = [contiguous(x) for x in arrays[: 1 + op.carried]]
             with in_layer(layer.name, op.kind):
                 return op.run(arrays, trip, limits)
 
@@ -257,7 +257,7 @@ class GraphWorkload(Workload):
         self._executable.first_stage(tuple(info.shape for info in infos.values()))
 
     def execute_async(self, working_memory: WorkingMemory) -> None:
-        arrays = {name: np.require(working_memory[x], requirements="CA") for name, x in self._inputs.items()}
+        arrays = {name: contiguous(working_memory[x]) for name, x in self._inputs.items()}
         results, _ = self._executable.run(arrays)
         for handle, result in zip(self.descriptor.outputs, results.values(), strict=True):
             working_memory.write(handle, result)

@@ -52,9 +52,13 @@ def pieces(file: BinaryIO, start: int = 0) -> Iterator[bytes]:
         yield piece
 
 
-def file_digest(path: str) -> str:
+def digest_within(folder: str, name: str) -> bytes | None:
+    """The digest of a file, if it lies within the folder once links are followed."""
+    path = os.path.realpath(os.path.join(folder, name))
+    if not path.startswith(os.path.join(os.path.realpath(folder), "")) or not os.path.isfile(path):
+        return None
     with open_model(path) as file:
-        return cache.stream_digest(pieces(file)).hex()
+        return cache.stream_digest(pieces(file))
 
 
 def identify(head: bytes, name: str) -> str:
@@ -105,11 +109,5 @@ def open_compiled(file: BinaryIO, use_cache: bool) -> Container:
         pass
     if not status.st_mode & 0o222 or os.fstatvfs(file.fileno()).f_flag & os.ST_RDONLY:
         return Container(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-    if use_cache:
-        key = f"compiled {identity}"
-        if (container := Container.cached(key)) is None:
-            cache.write(key, verified())
-            container = Container.cached(key)
-        if container is not None:
-            return container
-    return Container(memoryview(b"".join(verified())))
+    copy = Container.mirrored(identity, verified()) if use_cache else None
+    return copy or Container(memoryview(b"".join(verified())))

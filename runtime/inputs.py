@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from armlet.errors import InputError, ModelError, OptionError
+from armlet.memory import contiguous
 from armlet.options import Limits
 from armlet.plan import Arrays
 from armlet.tensor import Shape, TensorInfo
 
-Shapes = Mapping[str, Iterable[int | str | None]]
+Shapes = Mapping[str, Iterable[int | str | None] | None]
 
 
 def resized(infos: Sequence[TensorInfo], shapes: Shapes | None) -> list[TensorInfo]:
@@ -51,14 +52,14 @@ def check_named_axes(arrays: Arrays, infos: Sequence[TensorInfo]) -> None:
 
 def accept_outputs(given: Any, infos: Sequence[TensorInfo]) -> Arrays:
     """The caller's arrays for some or all of the outputs. Their shapes can only be checked against a plan."""
-    types = {info.name: info.dtype for info in infos}
+    names = [info.name for info in infos]
     if not isinstance(given, Mapping):
         if len(infos) != 1:
-            raise InputError(f"expected a dict of arrays for the outputs {list(types)}, got {type(given).__name__}")
+            raise InputError(f"expected a dict of arrays for the outputs {names}, got {type(given).__name__}")
         given = {infos[0].name: given}
     for name, array in given.items():
-        if name not in types:
-            raise InputError(f"expected outputs among {list(types)}, got {name!r}")
+        if name not in names:
+            raise InputError(f"expected outputs among {names}, got {name!r}")
         if not isinstance(array, np.ndarray):
             raise InputError(f"output {name!r}: expected a NumPy array, got {type(array).__name__}")
         if not array.flags.writeable:
@@ -93,15 +94,13 @@ def _accept(value: Any, info: TensorInfo, limits: Limits) -> np.ndarray:
     array = value if type(value) is np.ndarray else _as_array(value, info)
     if array.shape != info.shape and not _fits(array.shape, info):
         extents = ",".join("?" if n is None else repr(n) for n in info.signature)
-        raise InputError(
-            f"input {info.name!r}: expected {info.dtype}[{extents}], got {_described(array)}{_shape_advice(array, info)}"
-        )
+        advice = _shape_advice(array, info)
+        raise InputError(f"input {info.name!r}: expected {info.dtype}[{extents}], got {_described(array)}{advice}")
     if array.nbytes > limits.tensor_bytes:
         limits.check("tensor_bytes", array.nbytes, f"the size in bytes of the input {info.name!r}")
     if array.dtype != info.dtype:
         return _converted(array, info, typed=not isinstance(value, list | tuple | int))
-    flags = array.flags
-    return array if flags.c_contiguous and flags.aligned else array.copy()
+    return contiguous(array)
 
 
 def _as_array(value: Any, info: TensorInfo) -> np.ndarray:

@@ -99,7 +99,10 @@ def _imported(data: bytes, path: str, options: Options, signature: str | None, u
     with malformed(f"the {kind} model"):
         network = reader.read(data, Path(path).parent if path else None, options.limits, signature)
     external = network.metadata.pop("external_files", {})
-    return Source.stored(network, key, options.backends, external=external) if key else Source(network)
+    if not use_cache:
+        return Source(network)
+    digests = {name: compile_cache.digest(content) for name, content in external.items()}
+    return Source.stored(network, key, options.backends, external=digests)
 
 
 def _cache_key(content: bytes, options: Options, signature: str | None) -> str:
@@ -115,7 +118,6 @@ def _cached(key: str, path: str, options: Options) -> Source | None:
         return None
     source = Source(container, options.backends)
     for name, digest in source.section("external", dict).items():
-        beside = os.path.join(os.path.dirname(path), name)
-        if not path or not os.path.isfile(beside) or files.file_digest(beside) != digest:
+        if not path or files.digest_within(os.path.dirname(path), name) != digest:
             return None
     return source

@@ -68,6 +68,12 @@ def _reuse_by_size(lifetimes: Mapping[Key, Lifetime]) -> tuple[dict[Key, int], i
     return offsets, end
 
 
+def contiguous(array: np.ndarray) -> np.ndarray:
+    """The array as kernels take it: itself, or else a copy in C order at an address that suits its type."""
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
 def aligned_copy(data: memoryview) -> np.ndarray:
     copy = allocate(len(data))
     copy[:] = np.frombuffer(data, np.uint8)

@@ -50,7 +50,8 @@ class Model(Locked):
         self._inputs = resized(interface.inputs, shapes)
         self.inputs: list[TensorInfo] = list(self._inputs)
         self.outputs: list[TensorInfo] = [x.replace(shape=None) if shapes else x for x in interface.outputs]
-        self._settings = shapes and {x.name: x.signature for x in self._inputs if x.name in shapes}, use_cache, queue
+        self._shapes = {x.name: x.signature if x.ranked else None for x in self._inputs if x.name in (shapes or ())}
+        self._use_cache = use_cache
         self._queue = queue or QueueOptions()
         self._names_bind = interface.binding_names and any(x.is_open for x in self._inputs)
         states = {_STATE + info.name: info for info in interface.states}
@@ -134,10 +135,8 @@ class Model(Locked):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._open()[0], self.options, *self._settings), {"state": self._memory.state}
-
-    def __setstate__(self, pickled: dict[str, Arrays]) -> None:
-        self._memory.state = pickled["state"]
+        settings = self.options, self._shapes, self._use_cache, self._queue
+        return _unpickled, (self._open()[0], *settings, self._memory.state)
 
     def profile(self, inputs: Any, memory: ModelMemory | None = None) -> list[Event]:
         """Run once, and give an event for each workload."""
@@ -256,6 +255,14 @@ class Model(Locked):
         with self.lock:
             if self._loaded is not None:
                 self._path, self._direct, self._stream_direct = path, direct, stream_direct
+
+
+def _unpickled(
+    source: Source, options: Options, shapes: Shapes, use_cache: bool, queue: QueueOptions, state: Arrays
+) -> Model:
+    model = Model(source.mapped() if use_cache else source, options, shapes, use_cache, queue)
+    model._memory.state = state
+    return model
 
 
 def _ignoring_memory(direct: DirectCall, memory: ModelMemory, inputs: Any) -> Arrays | None:

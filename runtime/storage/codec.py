@@ -144,8 +144,8 @@ def _dtype(name: str) -> np.dtype:
     return np.dtype(np.dtype(name).name if name[0] != ">" else name)
 
 
-def _fields(kind: type) -> Sequence[str]:
-    if issubclass(kind, enum.Enum):
+def _fields(kind: Any) -> Sequence[str]:
+    if isinstance(kind, enum.EnumType):
         return ["value"]
     return getattr(kind, "_fields", None) or [field.name for field in dataclasses.fields(kind) if field.init]
 

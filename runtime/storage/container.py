@@ -6,7 +6,7 @@ import json
 import mmap
 import struct
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
@@ -72,6 +72,15 @@ class Container(Blobs):
     def cached(cls, key: str) -> Container | None:
         data = cache.read(key)
         return None if data is None else cls(data)
+
+    @classmethod
+    def mirrored(cls, identity: str, pieces: Iterable[Buffer]) -> Container | None:
+        """The cache's copy of a container from elsewhere, which is made from the pieces if need be."""
+        key = f"copy {identity}"
+        if (found := cls.cached(key)) is not None:
+            return found
+        cache.write(key, pieces)
+        return cls.cached(key)
 
     def __getitem__(self, name: str) -> memoryview:
         start, size = self._places[name]

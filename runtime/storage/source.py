@@ -99,6 +99,11 @@ class Source:
             self._network = network
         return self._network
 
+    def mapped(self) -> Source:
+        """The same source with its container in the cache, where processes share it, instead of in memory."""
+        copy = self.container and Container.mirrored(self.container.identity, [self.container.data])
+        return Source(copy, self._backends) if copy else self
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.container is None:
             return Source, (self._network,)

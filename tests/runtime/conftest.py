@@ -1,0 +1,24 @@
+import pytest
+
+from armlet import registry
+from tests.runtime.support import ToyBackend
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty compile cache."""
+    monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def toy(monkeypatch, cache_folder):
+    backend = ToyBackend()
+    monkeypatch.setitem(registry._factories, "toy", ToyBackend)
+    monkeypatch.setitem(registry._instances, "toy", backend)
+    return backend
+
+
+@pytest.fixture(params=[("neon", "ref"), ("ref",)], ids=["neon", "ref"])
+def backends(request):
+    return request.param

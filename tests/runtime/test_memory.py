@@ -1,0 +1,176 @@
+import cProfile
+import gc
+import itertools
+import sys
+import weakref
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import armlet
+from armlet import executable, memory
+from armlet.memory import Lifetime, peak_bytes, plan_arena
+from tests.runtime.support import accumulator, dense, integers, onnx_dense, python, switch
+
+linux_only = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
+
+RESIDENT = """
+import gc, os, sys, numpy as np, armlet
+def resident():
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+"""
+
+
+@pytest.mark.parametrize("most_to_fit", [0, 1000])
+def test_live_buffers_never_overlap_and_dead_ones_are_reused(monkeypatch, most_to_fit):
+    monkeypatch.setattr(memory, "_MOST_TO_FIT", most_to_fit)
+    random = np.random.default_rng(0)
+    spans = {n: Lifetime(int(random.integers(5000)), n, n + int(random.integers(8))) for n in range(300)}
+    offsets, size = plan_arena(spans)
+    for a, b in itertools.combinations(spans, 2):
+        if spans[b].first <= spans[a].last:
+            assert offsets[a] + spans[a].nbytes <= offsets[b] or offsets[b] + spans[b].nbytes <= offsets[a]
+    assert all(offset % 64 == 0 and offset + spans[n].nbytes <= size for n, offset in offsets.items())
+    assert peak_bytes(spans.values()) <= size <= (1.3 if most_to_fit else 5) * peak_bytes(spans.values())
+
+
+@linux_only
+def test_memory_is_flat_over_100_000_calls_and_200_loads(tmp_path):
+    onnx.save(onnx_dense(300)[0], tmp_path / "large.onnx")
+    onnx.save(onnx_dense()[0], tmp_path / "small.onnx")
+    code = """
+def usage():
+    return np.array([resident(), len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))])
+def growth(action, warm_up, count):
+    for _ in range(warm_up):
+        action()
+    before = usage()
+    for _ in range(count):
+        action()
+    print(*usage() - before)
+model, x = armlet.load(sys.argv[1]), np.ones((2, 8), np.float32)
+gc.disable()
+growth(lambda: model.run(x), 1000, 100_000)
+growth(lambda: armlet.load(sys.argv[2]).run(np.ones((2, 300))), 20, 200)
+"""
+    for line in python(RESIDENT + code, tmp_path / "small.onnx", tmp_path / "large.onnx").splitlines():
+        resident, files, threads = map(int, line.split())
+        assert resident < 1 << 20
+        assert (files, threads) == (0, 0)
+
+
+@linux_only
+def test_a_loaded_model_holds_one_copy_of_its_weights_cold_and_warm(tmp_path, cache_folder):
+    width = 3000  # past the size at which malloc gives freed blocks straight back
+    onnx.save(onnx_dense(width, "n")[0], tmp_path / "large.onnx")
+    code = f"""
+from armlet import registry
+from tests.runtime import support
+armlet.register_backend("toy", support.ToyBackend)
+armlet.load(support.onnx_dense()[0].SerializeToString(), "toy").run(np.ones((2, 8)))
+before = resident()
+model = armlet.load(sys.argv[1], "toy")
+for rows in (1, 2, 3):
+    model.run(np.ones((rows, {width})))
+print((resident() - before) / {4 * width * width})
+"""
+    for _ in ("cold", "warm"):
+        assert 0.9 < float(python(RESIDENT + code, tmp_path / "large.onnx")) < 1.4
+
+
+@pytest.mark.parametrize(
+    ("source", "feed"),
+    [
+        (lambda: onnx_dense()[0].SerializeToString(), integers(2, 8)),
+        (accumulator, integers(3)),
+        (switch, {"x": integers(3), "rate": np.array(16000)}),
+    ],
+)
+@pytest.mark.parametrize("closed", [False, True])
+def test_a_released_model_is_freed_without_the_collector(backends, source, feed, closed):
+    model = armlet.load(source(), backends)
+    gc.disable()
+    try:
+        model.run(feed)
+        model.run(feed)
+        model.profile(feed)
+        watched = [weakref.ref(x) for plan in model.plans for x in (plan, *plan.workloads)]
+        if closed:
+            model.submit(feed)
+            model.close()
+        else:
+            del model
+        assert [x() for x in watched] == [None] * len(watched)
+    finally:
+        gc.enable()
+
+
+def test_plans_are_bounded_in_number_and_in_bytes(monkeypatch):
+    model, plans = armlet.load(dense(rows=None)[0], "ref"), weakref.WeakSet()
+    for rows in range(1, 60):
+        model.run(integers(rows, 8))
+        plans.update(model.plans)
+    assert len(plans) == executable.CACHED_PLANS + 1
+    monkeypatch.setattr(executable, "CACHED_ARENA_BYTES", 3 * model.arena_bytes)
+    model.run(integers(60, 8))
+    assert len(plans) <= 2
+
+
+def test_limits_refuse_before_allocating():
+    net = armlet.Network()
+    x = net.input("x", (None,))
+    wide = [net.elementwise(function, net.broadcast_to(x, (1 << 20, 256))) for function in ("exp", "sin", "cos")]
+    for number, tensor in enumerate(wide):
+        net.output(str(number), tensor)
+    for limit in ({"tensor_bytes": 1 << 20}, {"arena_bytes": 2 << 30}, {"layers": 2}):
+        with pytest.raises(armlet.LimitError, match=f"Limits.{next(iter(limit))}="):
+            armlet.load(net, limits=armlet.Limits(**limit)).run(np.ones(256))
+    with pytest.raises(armlet.LimitError, match="input 'x'"):
+        armlet.load(net).run(np.broadcast_to(np.float32(0), 1 << 40))
+
+
+@linux_only
+def test_running_out_of_memory_is_an_error_that_the_model_survives(backends):
+    code = """
+import resource
+net = armlet.Network()
+x = net.input("x", (None, 1))
+net.output("y", net.add(x, net.transpose(x, (1, 0))))
+model = armlet.load(net, sys.argv[1:], threads=1, shapes={"x": (20_000, 1)})
+with open("/proc/self/statm") as file:
+    limit = int(file.read().split()[0]) * os.sysconf("SC_PAGE_SIZE") + (200 << 20)
+resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+for _ in range(2):
+    try:
+        model.run(np.ones((20_000, 1), np.float32))
+    except armlet.LimitError as error:
+        print("more memory" in str(error))
+"""
+    assert python(RESIDENT + code, *backends).split() == ["True", "True"]
+
+
+def chain(layers):
+    net = armlet.Network()
+    y = net.input("x", (1, 8))
+    for number in range(layers // 2):
+        y = net.relu(net.matmul(y, np.roll(np.eye(8, dtype=np.float32), number, axis=1)))
+    net.output("y", y)
+    return net
+
+
+def test_loading_grows_linearly_with_the_layers():
+    """Work is counted in calls and memory in Python's blocks, which unlike seconds do not vary from run to run."""
+    armlet.load(chain(20))
+    costs = []
+    for layers in (1000, 10_000):
+        net, blocks = chain(layers), sys.getallocatedblocks()
+        with cProfile.Profile() as profile:
+            model = armlet.load(net, cache=False)
+        costs.append((sum(entry.callcount for entry in profile.getstats()), sys.getallocatedblocks() - blocks))
+        assert model.run([list(range(8))])["y"].tolist() == [np.roll(range(8), sum(range(layers // 2))).tolist()]
+        del net, model
+        gc.collect()
+    assert max(np.divide(costs[1], costs[0])) < 12
