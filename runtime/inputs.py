@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from armlet.errors import InputError, ModelError, OptionError
-from armlet.memory import contiguous
+from armlet.memory import contiguous, is_broadcast
 from armlet.options import Limits
 from armlet.plan import Arrays
 from armlet.tensor import Shape, TensorInfo
@@ -64,7 +64,7 @@ def accept_outputs(given: Any, infos: Sequence[TensorInfo]) -> Arrays:
             raise InputError(f"output {name!r}: expected a NumPy array, got {type(array).__name__}")
         if not array.flags.writeable:
             raise InputError(f"output {name!r}: expected a writable array, got a read-only one")
-        if array.size and any(n > 1 and not stride for n, stride in zip(array.shape, array.strides, strict=True)):
+        if is_broadcast(array):
             raise InputError(f"output {name!r}: expected an array with room for every element, got a broadcast one")
     for (name, array), (other_name, other) in combinations(given.items(), 2):
         if np.shares_memory(array, other):

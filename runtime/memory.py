@@ -74,6 +74,11 @@ def contiguous(array: np.ndarray) -> np.ndarray:
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
+def is_broadcast(array: np.ndarray) -> bool:
+    """Whether several elements share one address."""
+    return array.size > 1 and any(n > 1 and not stride for n, stride in zip(array.shape, array.strides, strict=True))
+
+
 def aligned_copy(data: memoryview) -> np.ndarray:
     copy = allocate(len(data))
     copy[:] = np.frombuffer(data, np.uint8)

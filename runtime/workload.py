@@ -13,6 +13,7 @@ import numpy as np
 from armlet import ops
 from armlet.errors import InputError, UnsupportedError, expect, in_layer
 from armlet.graph import Layer, Tensor
+from armlet.memory import contiguous, is_broadcast
 from armlet.ops.base import Composite, Dynamic, Op
 from armlet.options import Options
 from armlet.profiling import Event
@@ -36,7 +37,11 @@ class TensorHandle:
     @classmethod
     def of(cls, tensor: Tensor) -> TensorHandle:
         """A handle for a graph's tensor, which holds its value if it is a constant."""
-        return cls(tensor.info) if tensor.value is None else cls(tensor.info, np.asarray(tensor.value), constant=True)
+        if tensor.value is None:
+            return cls(tensor.info)
+        # The layout decides the order of float sums, so it is the one that a stored plan has. Broadcasts stay small.
+        value = np.asarray(tensor.value)
+        return cls(tensor.info, value if is_broadcast(value) else contiguous(value), True)
 
     @classmethod
     def wrap(cls, array: np.ndarray, quantization: Quantization | None = None, constant: bool = False) -> TensorHandle:

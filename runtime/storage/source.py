@@ -28,6 +28,13 @@ class Interface:
     binding_names: bool
     """Whether open axes of one name must agree. Exporters reuse names freely, so an imported model's need not."""
 
+    def __post_init__(self) -> None:
+        for infos in (self.inputs, self.outputs, self.states):
+            names = [info.name for info in infos if isinstance(info, TensorInfo)]
+            expect(len(set(names)) == len(infos), "tensors with distinct names", names)
+        given = [(array.shape, array.dtype) for array in self.initial_state]
+        expect(given == [(info.shape, info.dtype) for info in self.states], "an initial value for each state", given)
+
     @classmethod
     def of(cls, network: Graph) -> Interface:
         return cls(

@@ -7,7 +7,15 @@ from armlet.loader import read_network
 from tests.runtime.support import accumulator, golden_network, switch
 from tests.shared import SHARED
 
-PUBLISHED_TFLITE = ["micro_speech_int8", "mnist_lstm_int8", "mnist_lstm_f32", "kws_dscnn_dynrange", "kws_dscnn_int8", "kws_dscnn_int16x8", "resnet8_int8"]
+PUBLISHED_TFLITE = [
+    "micro_speech_int8",
+    "mnist_lstm_int8",
+    "mnist_lstm_f32",
+    "kws_dscnn_dynrange",
+    "kws_dscnn_int8",
+    "kws_dscnn_int16x8",
+    "resnet8_int8",
+]
 
 ONNX_GRAPHS = {
     "convolution": """(float[n, 2, 6, 6] x) => (float[n, 3] y, int64[n, 1] best)
@@ -57,7 +65,8 @@ ONNX_GRAPHS = {
         z = MatMulInteger (dq, m, dz, wz)
     }""",
     "control": """(float[3, 1, 2] x, bool flag) => (float y, float all, float h)
-        <int64 trips = {3}, bool yes = {1}, float[1, 4, 2] w = {1, 2, 3, 4, 5, 6, 7, 8}, float[1, 4, 1] r = {1, 2, 3, 4}> {
+        <int64 trips = {3}, bool yes = {1}, float[1, 4, 2] w = {1, 2, 3, 4, 5, 6, 7, 8},
+         float[1, 4, 1] r = {1, 2, 3, 4}> {
         chosen = If (flag) <
             then_branch = then () => (float[3, 1, 2] a) { a = Relu (x) },
             else_branch = else () => (float[3, 1, 2] b) { b = Neg (x) }>

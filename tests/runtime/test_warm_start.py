@@ -184,6 +184,14 @@ def test_every_size_shares_one_copy_of_the_weights(toy, use_cache):
     assert cache.usage().nbytes < 2.2 * weights[0].nbytes * use_cache + 1
 
 
+def test_the_cache_does_not_change_a_float_result(backends):
+    random = np.random.default_rng(0)
+    weights, x = random.random((WIDTH, WIDTH), np.float32), random.random((1, WIDTH), np.float32)
+    nodes = [helper.make_node("Gemm", ["x", "w"], ["y"], transB=1)]
+    data = onnx_model(nodes, {"x": x.shape}, {"y": x.shape}, {"w": weights}).SerializeToString()
+    assert len({armlet.load(data, backends, cache=use).run(x)["y"].tobytes() for use in (False, True, True)}) == 1
+
+
 def test_each_stage_of_a_real_model_is_cached(toy):
     feed = {"input": integers(1, 576) / 4, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
     cold = armlet.load(shared_file("silero_vad_f32.onnx"), "toy").run(feed)
