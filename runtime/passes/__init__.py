@@ -16,6 +16,7 @@ SWEEPS = (
         *_MERGES,
         movement.unit_axes_as_reshape,
         movement.gather_as_slice,
+        movement.slice_of_concat,
         windows.single_cell_pool,
         windows.batched_blocks_as_dilation,
         patterns.constant_power,
@@ -52,6 +53,7 @@ SWEEPS = (
         windows.crop_in_conv,
         patterns.normalization,  # again, for channels that have only now become the last axis
         movement.sink_reshape,
+        layout.sink_shuffle,
         affine.subtract_as_add,
         affine.divide_as_multiply,
         affine.drop_identity,

@@ -77,7 +77,7 @@ def drop_identity(net: Rewriter, layer: Layer) -> Tensor | None:
 
 def _inner_constant(net: Rewriter, x: Tensor, kind: str) -> tuple[Tensor, np.ndarray] | None:
     inner = net.private_producer(x, kind)
-    return inner and constant_operand(inner)
+    return constant_operand(inner) if inner else None
 
 
 def _nest(a: np.ndarray, b: np.ndarray) -> bool:

@@ -43,7 +43,8 @@ def wanted_layouts(graph: Graph) -> dict[Tensor, Permutation]:
     for layer in reversed(graph.layers):
         op = layer.op
         if isinstance(op, ops.Transpose):
-            wanted[layer.inputs[0]] = permutation_of(layer)
+            first = permutation_of(layer)
+            wanted[layer.inputs[0]] = tuple([first[axis] for axis in wanted.get(layer.outputs[0], range(len(first)))])
         elif isinstance(op, ops.Pool) and op.channels_first:
             wanted.setdefault(layer.inputs[0], channels_last(layer.inputs[0].rank))
         elif type(op).__name__ in _ANY_LAYOUT:

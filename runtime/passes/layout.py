@@ -10,7 +10,7 @@ from dataclasses import replace
 from armlet import ops
 from armlet.graph import Layer, Tensor
 from armlet.passes.hints import Permutation, channels_last, inverse, permutation_of
-from armlet.passes.movement import reorders
+from armlet.passes.movement import kept_cells, reorders, take
 from armlet.passes.rewriter import Rewriter, rule
 from armlet.tensor import Shape
 
@@ -71,6 +71,13 @@ def sink_through_operands(net: Rewriter, layer: Layer) -> Tensor | None:
     return net.transpose(net.redo(layer, *operands, op=op), inverse(order))
 
 
+@rule("Elementwise")
+def sink_shuffle(net: Rewriter, layer: Layer) -> Tensor | None:
+    """A function that has moved before a shuffle's last reshape goes on to the layer before the shuffle."""
+    is_alone = all(x.value is not None or net.private_producer(x, "Transpose") for x in layer.inputs)
+    return sink_through_operands.rewrite(net, layer) if is_alone else None
+
+
 @rule("Pad BroadcastTo Resample Softmax CumSum")
 def sink_through_axes(net: Rewriter, layer: Layer) -> Tensor | None:
     """Layers that keep their rank, and name axes in their parameters."""
@@ -105,8 +112,8 @@ def sink_through_selection(net: Rewriter, layer: Layer) -> Tensor | None:
     elif isinstance(op, ops.ArgMinMax):
         result = net.redo(layer, source, op=replace(op, axis=place[op.axis], keep_dims=True))
     elif isinstance(op, ops.StridedSlice):
-        entries = [slice(e, e + 1) if isinstance(e, int) else e for e in op.index(x.shape) if e is not None]
-        result = net.index(source, *[entries[axis] for axis in inverse(place)])
+        cells = kept_cells(layer)
+        result = take(net, source, [cells[axis] for axis in inverse(place)])
     else:
         assert isinstance(op, ops.Gather)
         if op.batch_dims:

@@ -1,6 +1,9 @@
 """Shorter ways to write the same movement of data."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,7 +22,7 @@ def reorders(shape: Sequence[int], permutation: Sequence[int]) -> bool:
 @rule("Reshape")
 def merge_reshapes(net: Rewriter, layer: Layer) -> Tensor | None:
     inner = net.producer(layer.inputs[0], "Reshape")
-    return inner and net.reshape(inner.inputs[0], layer.outputs[0].shape)
+    return net.reshape(inner.inputs[0], layer.outputs[0].shape) if inner else None
 
 
 @rule("Transpose")
@@ -70,20 +73,60 @@ def gather_as_slice(net: Rewriter, layer: Layer) -> Tensor | None:
     step = (last - first) // (indices.value.size - 1) if indices.value.size > 1 else 1
     if not step or not np.array_equal(indices.value.ravel(), np.arange(first, last + 1, step)):
         return None
-    return net.reshape(net.along(x, op.axis, slice(first % extent, last % extent + 1, step)), layer.outputs[0].shape)
+    index = slice(first % extent, last % extent + 1, step) if indices.rank else first
+    return net.reshape(net.along(x, op.axis, index), layer.outputs[0].shape)
+
+
+def kept_cells(layer: Layer) -> list[range]:
+    """The cells that a StridedSlice layer takes from each axis of its input."""
+    assert isinstance(layer.op, ops.StridedSlice)
+    shape = layer.inputs[0].shape
+    entries = [slice(e, e + 1) if isinstance(e, int) else e for e in layer.op.index(shape) if e is not None]
+    return [range(extent)[entry] for extent, entry in zip(shape, entries, strict=True)]
+
+
+def take(net: Rewriter, x: Tensor, cells: Sequence[range]) -> Tensor:
+    return net.index(x, *[slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in cells])
+
+
+_STARTS: WeakKeyDictionary[Layer, list[int]] = WeakKeyDictionary()
+
+
+def _part_starts(concat: Layer) -> list[int]:
+    """Remembered, since a concatenation of many parts may be sliced as many times."""
+    assert isinstance(concat.op, ops.Concat)
+    if concat not in _STARTS:
+        _STARTS[concat] = [0, *accumulate(x.shape[concat.op.axis] for x in concat.inputs)]
+    return _STARTS[concat]
+
+
+@rule("StridedSlice")
+def slice_of_concat(net: Rewriter, layer: Layer) -> Tensor | None:
+    """A slice that lies within one part, such as one step of a recurrent layer's stacked outputs."""
+    if not (concat := net.producer(layer.inputs[0], "Concat")):
+        return None
+    assert isinstance(concat.op, ops.Concat)
+    cells, axis, starts = kept_cells(layer), concat.op.axis, _part_starts(concat)
+    wanted = cells[axis]
+    index = bisect_right(starts, wanted[0]) - 1
+    if not starts[index] <= wanted[-1] < starts[index + 1]:
+        return None
+    cells[axis] = range(wanted.start - starts[index], wanted.stop - starts[index], wanted.step)
+    return net.reshape(take(net, concat.inputs[index], cells), layer.outputs[0].shape)
 
 
 @rule("Elementwise Cast")
 def sink_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
     """f(reshape(x), constants) is reshape(f(x, constants)), which puts f next to the layer that it can join."""
-    variables, shape = [x for x in layer.inputs if x.value is None], layer.outputs[0].shape
-    reshape = net.private_producer(variables[0], "Reshape")
-    if not reshape or len(variables) > 1 or variables[0].shape != shape:
+    shape = layer.outputs[0].shape
+    reshapes = {x: net.private_producer(x, "Reshape") for x in layer.inputs if x.value is None}
+    sources = {x: inner.inputs[0] for x, inner in reshapes.items() if inner and x.shape == shape}
+    if len(sources) < len(reshapes) or len({x.shape for x in sources.values()}) > 1:
         return None
-    source, operands = reshape.inputs[0], []
+    source, operands = next(iter(sources.values())), []
     for x in layer.inputs:
-        if x.value is None:
-            operands.append(source)
+        if x in sources:
+            operands.append(sources[x])
         elif x.info.size == 1:
             operands.append(net.reshape(x, ()))
         elif (x.info.size,) == x.shape[-1:] == source.shape[-1:]:
@@ -92,4 +135,4 @@ def sink_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
             operands.append(net.reshape(x, source.shape))
         else:
             return None
-    return net.reshape(net.redo(layer, *operands), shape, name=reshape.name)
+    return net.reshape(net.redo(layer, *operands), shape)

@@ -14,7 +14,7 @@ from armlet.ops.base import Op
 from armlet.passes.affine import channel_constant
 from armlet.passes.rewriter import Rewriter, rule
 from armlet.passes.windows import always_covers_data
-from armlet.quantization import centered, dequantize, parameters, quantize, requantize
+from armlet.quantization import dequantize, parameters, quantize, requantize
 from armlet.tensor import TensorInfo
 
 _INT32_MAX = 2**31 - 1
@@ -104,15 +104,19 @@ def _channel_axis(product: Layer) -> int:
     return 0 if isinstance(product.op, ops.Conv) else product.inputs[1].rank - 1
 
 
-def _largest_sums(product: Layer, x: Tensor, weights: Tensor) -> np.ndarray:
-    """A bound on each channel's sum of 8-bit products. Backends sum wider inputs in 64 bits, so these count as 0."""
-    if x.dtype.itemsize > 1:
-        return np.zeros(1)
-    if weights.value is None:
-        depth = weights.info.size // weights.shape[0] if isinstance(product.op, ops.Conv) else x.shape[-1]
-        return np.array([255.0 * 255 * depth])
-    others = tuple(axis for axis in range(weights.rank) if axis != _channel_axis(product))
-    return 255.0 * np.abs(centered(weights.value, weights.info)).sum(others)
+def _largest_sums(product: Layer, x: Tensor, weights: Tensor, bias: np.ndarray | int = 0) -> np.ndarray:
+    """A bound on each channel's sum of 8-bit products, made tight where it could take the bias past an int32.
+
+    Backends sum wider inputs in 64 bits, so these count as 0.
+    """
+    axis = _channel_axis(product)
+    depth = weights.info.size // weights.shape[0] if isinstance(product.op, ops.Conv) else x.shape[-1]
+    sums = np.full(weights.shape[axis], 255.0 * 255 * depth if x.dtype.itemsize == 1 else 0)
+    if weights.value is not None and sums.any() and (doubtful := sums + np.abs(bias) > _INT32_MAX).any():
+        zero_points = np.broadcast_to(parameters(weights.info)[1].ravel(), sums.shape)[doubtful, None]
+        filters = np.moveaxis(weights.value, axis, 0)[doubtful].reshape(len(zero_points), -1)
+        sums[doubtful] = 255 * np.abs(filters - zero_points).sum(1)
+    return sums
 
 
 @rule("Conv MatMul")
@@ -120,15 +124,13 @@ def multiply_stored_values(net: Rewriter, layer: Layer) -> Tensor | None:
     """A product of dequantised operands is a product of integers, with a float output."""
     real_x, real_weights, *bias = layer.inputs
     x, weights = _stored(net, real_x), _stored(net, real_weights, _channel_axis(layer))
-    if not x or not weights or weights.dtype.itemsize != 1:
-        return None
-    room = _INT32_MAX - _largest_sums(layer, x, weights)
-    if room.min() < 0:
+    if not x or not weights or weights.dtype.itemsize != 1 or _largest_sums(layer, x, weights).max() > _INT32_MAX:
         return None
     if bias and bias[0].value is not None:
         steps = bias[0].value / _accumulator_step(x, weights)
         whole = np.rint(steps)
-        if (np.abs(whole) <= room).all() and np.allclose(steps, whole, _BIAS_TOLERANCE, 0):
+        fits = (np.abs(whole) + _largest_sums(layer, x, weights, whole) <= _INT32_MAX).all()
+        if fits and np.allclose(steps, whole, _BIAS_TOLERANCE, 0):
             return net.redo(layer, x, weights, net.constant(whole, np.int32))
     product = net.redo(layer, x, weights)
     return net.add(product, bias[0]) if bias else product
@@ -154,7 +156,8 @@ def _with_rounded_bias(net: Rewriter, product: Layer, added: np.ndarray, output:
     step, earlier = _accumulator_step(x, weights), bias[0].value if bias else 0
     if earlier is None or step.max() > _NEGLIGIBLE * output.scale:
         return None
-    steps, sums = np.rint(added / step) + earlier, _largest_sums(product, x, weights)
+    steps = np.rint(added / step) + earlier
+    sums = _largest_sums(product, x, weights, steps)
     if not (np.abs(steps) <= _INT32_MAX).all():
         return None
     if (overflows := np.abs(steps) + sums > _INT32_MAX).any():

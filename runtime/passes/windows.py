@@ -9,6 +9,7 @@ from armlet import ops
 from armlet.graph import Layer, Tensor
 from armlet.ops.window import WindowAxis
 from armlet.passes.hints import inverse, permutation_of
+from armlet.passes.movement import kept_cells
 from armlet.passes.rewriter import Rewriter, rule
 
 Pairs = tuple[tuple[int, int], ...]
@@ -90,17 +91,12 @@ def single_cell_pool(net: Rewriter, layer: Layer) -> Tensor | None:
 @rule("StridedSlice")
 def crop_in_conv(net: Rewriter, layer: Layer) -> Tensor | None:
     """Outputs that are cropped away need not be computed, if less padding is all that it takes."""
-    op, (full,) = layer.op, layer.inputs
+    (full,) = layer.inputs
     conv = net.private_producer(full, "Conv")
-    assert isinstance(op, ops.StridedSlice)
     if not conv or not isinstance(conv.op, ops.Conv):
         return None
-    entries = op.index(full.shape)
-    kept = [range(n)[entry] for n, entry in zip(full.shape, entries, strict=False) if isinstance(entry, slice)]
-    if not len(kept) == len(entries) == full.rank or (kept[0], kept[-1]) != (
-        range(full.shape[0]),
-        range(full.shape[-1]),
-    ):
+    kept = kept_cells(layer)
+    if (kept[0], kept[-1]) != (range(full.shape[0]), range(full.shape[-1])):
         return None
     padding = []
     for axis, cells in zip(conv.op.axes(conv.inputs[0].info, conv.inputs[1].info), kept[1:-1], strict=True):
@@ -108,7 +104,8 @@ def crop_in_conv(net: Rewriter, layer: Layer) -> Tensor | None:
         if cells.step != 1 or min(before, after) < 0:
             return None
         padding.append((before, after))
-    return net.redo(conv, *conv.inputs, op=replace(conv.op, padding=tuple(padding)))
+    cropped = net.redo(conv, *conv.inputs, op=replace(conv.op, padding=tuple(padding)))
+    return net.reshape(cropped, layer.outputs[0].shape)
 
 
 @rule("Transpose")

@@ -156,7 +156,7 @@ def strided_conv(g, x):
 
 def batched_dilation(g, x):
     last, block = g.to_channels_last(x), g.between(2, 3)
-    if min(last.shape[1:]) < 0 or g.spatial == 3:
+    if -1 in last.shape or g.spatial == 3:
         return None
     extra = [-n % block for n in last.shape[1:-1]]
     y = g.net.layer(ops.SpaceToBatch((block,) * g.spatial, tuple((block, block + n) for n in extra)), last)
