@@ -17,7 +17,7 @@ class Limits:
 
     tensor_bytes: int = 4 << 30
     arena_bytes: int = 8 << 30
-    """The tensors that one call holds at a time."""
+    """The tensors that one call holds at a time and, apart from those, the constants that folding makes."""
     layers: int = 200_000
     nesting: int = 32
     loop_trips: int = 1_000_000

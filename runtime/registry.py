@@ -45,7 +45,7 @@ def canonical_name(name: str) -> str:
 def get_backend(name: str) -> Backend:
     name = canonical_name(name)
     if name not in _instances:
-        _instances[name] = _factories[name]()
+        _instances.setdefault(name, _factories[name]())  # threads that race here must still agree on one
     return _instances[name]
 
 

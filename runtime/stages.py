@@ -5,7 +5,10 @@ Most networks become one stage. Where a shape depends on data, the stage ends, a
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+import numpy as np
 
 from armlet.errors import UnsupportedError, in_layer, malformed, unsupported_operators
 from armlet.graph import Graph, Layer, Tensor
@@ -38,6 +41,7 @@ def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
     answers = [[restored(entry) for entry in answer] for answer in progress.answers]
     refusals: list[tuple[str, str, str]] = []
     unknown: set[Tensor] = set()
+    constants = _ConstantBudget(limits)
     for position in range(progress.position, len(network.layers)):
         layer = network.layers[position]
         net.answers = list(answers)
@@ -47,6 +51,7 @@ def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
         try:
             with in_layer(layer.name, str(layer.op.kind)), malformed("the layer"):
                 net.replay(layer, traced)
+                constants.add(traced[x] for x in layer.outputs)
         except UnsupportedError as error:
             refusals.append((layer.op.kind, layer.name, str(error).split("): ", 1)[-1]))
             unknown.update(layer.outputs)
@@ -59,6 +64,24 @@ def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
         raise unsupported_operators(refusals)
     net.outputs = {name: resolve(tensor, traced) for name, tensor in network.outputs.items()}
     return Trace(_trimmed(net))
+
+
+class _ConstantBudget:
+    """Counts what folding has allocated, which a tiny file could otherwise multiply without end."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._counted: set[int] = set()
+        self._total = 0
+
+    def add(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            owner = getattr(tensor.value, "base", None)
+            owner = owner if isinstance(owner, np.ndarray) else tensor.value
+            if owner is not None and id(owner) not in self._counted:
+                self._counted.add(id(owner))
+                self._total += owner.nbytes if owner.flags.owndata else 0
+                self._limits.check("arena_bytes", self._total, "the size in bytes of the folded constants")
 
 
 def _numbered(network: Graph, position: int) -> list[Tensor]:

@@ -70,17 +70,20 @@ class Container(Blobs):
 
     @classmethod
     def cached(cls, key: str) -> Container | None:
-        data = cache.read(key)
+        data = cache.read(f"{VERSION} {key}")
         return None if data is None else cls(data)
+
+    @classmethod
+    def stored(cls, key: str, pieces: Iterable[Buffer]) -> Container | None:
+        """Write a container to the cache, and read it back. None means that the cache would not take it."""
+        cache.write(f"{VERSION} {key}", pieces)
+        return cls.cached(key)
 
     @classmethod
     def mirrored(cls, identity: str, pieces: Iterable[Buffer]) -> Container | None:
         """The cache's copy of a container from elsewhere, which is made from the pieces if need be."""
         key = f"copy {identity}"
-        if (found := cls.cached(key)) is not None:
-            return found
-        cache.write(key, pieces)
-        return cls.cached(key)
+        return cls.cached(key) or cls.stored(key, pieces)
 
     def __getitem__(self, name: str) -> memoryview:
         start, size = self._places[name]

@@ -11,7 +11,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from armlet import cache
 from armlet.backend import Precompiled
 from armlet.errors import ArmletError, UnsupportedError
 from armlet.memory import aligned_copy
@@ -129,13 +128,14 @@ class StoredPlans(PlanStore):
             return {name: blob for name, blob in blobs.items() if name not in present}
 
         arrays = {name: blob for name, blob in missing().items() if name != document}
-        if weights[-1] not in self._weights and sum(map(len, arrays.values())) >= _SHARE_FROM_BYTES:
-            cache.write(weights[-1], pack({}, arrays))
+        worth_sharing = weights[-1] not in self._weights and sum(map(len, arrays.values())) >= _SHARE_FROM_BYTES
+        if worth_sharing and (container := Container.stored(weights[-1], pack({}, arrays))):
+            self._weights[weights[-1]] = container
         own = missing()
         used = [name for name in weights if not blobs.keys().isdisjoint(self._weights.get(name, ()))]
         # The first backend's fingerprint is in the key. Others are not even imported unless a layer reached them.
         fingerprints = {name: get_backend(name).fingerprint(options) for name in _asked(stage, options)[1:]}
-        cache.write(key, pack({"needs": encode((used, fingerprints), own), "plan": document}, own))
+        Container.stored(key, pack({"needs": encode((used, fingerprints), own), "plan": document}, own))
 
     def _with_weights(self, entry: Any, keys: list[str]) -> ChainMap[str, memoryview]:
         for key in keys:

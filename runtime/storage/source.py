@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from armlet import cache
 from armlet.errors import UnsupportedError, expect, malformed
 from armlet.graph import Graph
 from armlet.storage.codec import decode, encode
@@ -75,13 +74,8 @@ class Source:
         except UnsupportedError:  # it has a layer class of the user's own
             return cls(network)
         names |= {name: encode(value, blobs) for name, value in sections.items()}
-        container = None
-        if key is None:
-            key = f"network {names}"
-            container = Container.cached(key)
-        if container is None:
-            cache.write(key, pack(names, blobs))
-            container = Container.cached(key)
+        container = None if key else Container.cached(f"network {names}")
+        container = container or Container.stored(key or f"network {names}", pack(names, blobs))
         # Another process may have written the same key for a model with other external data.
         return cls(container, backends) if container and container.sections == names else cls(network)
 

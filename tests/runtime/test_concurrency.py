@@ -48,6 +48,21 @@ def test_eight_threads_get_the_serial_answers_while_models_come_and_go(name):
     assert [churner.exception() for churner in churners] == [None, None]
 
 
+def test_threads_may_make_the_first_loads_of_a_process_together():
+    code = """
+import sys, threading, numpy as np, armlet
+from concurrent.futures import ThreadPoolExecutor
+together = threading.Barrier(6)
+def answer(path):
+    together.wait()
+    model = armlet.load(path, cache=False)
+    return [y.tobytes() for y in model.run({x.name: np.ones(x.shape, x.dtype) for x in model.inputs}).values()]
+answers = list(ThreadPoolExecutor(6).map(answer, sys.argv[1:] * 3))
+print(answers == answers[:2] * 3)
+"""
+    assert python(code, shared_file("kws_dscnn_int8.tflite"), shared_file("dtln_f32.onnx")) == "True"
+
+
 def test_threads_bring_more_sizes_than_there_are_plans(toy):
     net, meaning = dense(rows=None)
     model = armlet.load(net, "toy")

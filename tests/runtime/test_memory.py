@@ -8,11 +8,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from onnx import helper
 
 import armlet
 from armlet import executable, memory
 from armlet.memory import Lifetime, peak_bytes, plan_arena
-from tests.runtime.support import accumulator, dense, integers, onnx_dense, python, switch
+from tests.runtime.support import accumulator, dense, integers, onnx_dense, onnx_model, python, switch
 
 linux_only = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
 
@@ -130,6 +131,14 @@ def test_limits_refuse_before_allocating():
             armlet.load(net, limits=armlet.Limits(**limit)).run(np.ones(256))
     with pytest.raises(armlet.LimitError, match="input 'x'"):
         armlet.load(net).run(np.broadcast_to(np.float32(0), 1 << 40))
+
+
+def test_folded_constants_count_together():
+    nodes = [helper.make_node("Add", ["row", "column"], ["0"])]
+    nodes += [helper.make_node("Exp", [str(n)], [str(n + 1)]) for n in range(20)]
+    data = onnx_model(nodes, {}, {"20": None}, {"row": integers(100), "column": integers(100, 1)}).SerializeToString()
+    with pytest.raises(armlet.LimitError, match="folded constants"):
+        armlet.load(data, "ref", limits=armlet.Limits(arena_bytes=400_000))
 
 
 @linux_only
