@@ -96,7 +96,7 @@ class Builder(Graph):
     ) -> Tensor:
         """Python numbers and lists take the type of the tensor beside them."""
         conditions, values = operands[: function == "where"], operands[function == "where" :]
-        typed = [x for x in values if isinstance(x, Tensor)] or [x for x in values if isinstance(x, np.ndarray)]
+        typed = [x for kind in (Tensor, np.ndarray) for x in values if isinstance(x, kind)]
         if typed:
             model = self.tensor(typed[0])
             values = tuple(self.beside(model, x) for x in values)

@@ -29,9 +29,15 @@ class Quantization:
     axis: int | None
 
     def __init__(self, scales: ArrayLike, zero_points: ArrayLike = 0, axis: int | None = None) -> None:
-        with np.errstate(over="ignore"):
-            factors = np.asarray(scales, np.float32).ravel()
-        zeros = np.asarray(zero_points, np.int64).ravel()
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                factors = np.asarray(scales, np.float32).ravel()
+                zeros = np.asarray(zero_points, np.int64).ravel()
+            axis = None if axis is None else operator.index(axis)
+        except (TypeError, ValueError, OverflowError) as error:
+            given = f"{scales!r}, {zero_points!r} and {axis!r}"
+            raise ModelError(f"expected scales, integer zero points and an axis, got {given}") from error
+        expect(np.array_equal(zeros, np.ravel(zero_points)), "integer zero points", zero_points)
         expect(factors.size and (np.isfinite(factors) & (factors > 0)).all(), "finite, positive scales", factors)
         expect(zeros.size in (1, factors.size), f"1 or {factors.size} zero points", zeros.size)
         expect(factors.size == 1 or axis is not None, "an axis to go with several scales", axis)
@@ -81,13 +87,14 @@ class TensorInfo:
             given = () if shape is None else tuple(shape)
             extents = tuple([OPEN if n is None or isinstance(n, str) else operator.index(n) for n in given])
             element = np.dtype(dtype)
-        except TypeError as error:
+        except (TypeError, ValueError, SyntaxError) as error:
             raise ModelError(f"expected a shape and a NumPy type, got {shape!r} and {dtype!r}") from error
+        expect(dtype is not None and not isinstance(shape, str), "a shape and a NumPy type", (shape, dtype))
         expect(len(extents) <= MAX_RANK, f"at most {MAX_RANK} axes", len(extents))
         expect(min(extents, default=0) >= OPEN, "extents that are not negative", extents)
         expect(element.kind in "biufc" and element.isnative, "a numeric or boolean type", element)
         if quantization is not None:
-            quantization = _fitted(quantization, extents, element)
+            quantization = _fitted(quantization, extents if ranked and shape is not None else None, element)
         if signature is None:
             signature = [
                 n if n != OPEN else g if isinstance(g, str) else None for n, g in zip(extents, given, strict=True)
@@ -141,14 +148,14 @@ class TensorInfo:
         return f"{'quantised ' if self.quantization else ''}{self.dtype}[{extents}]"
 
 
-def _fitted(quantization: Quantization, shape: Shape, dtype: np.dtype) -> Quantization:
+def _fitted(quantization: Quantization, shape: Shape | None, dtype: np.dtype) -> Quantization:
     """The quantisation with its axis counted from the front, once it is known to suit the tensor."""
     expect(isinstance(quantization, Quantization), "a Quantization", type(quantization).__name__)
     expect(dtype.kind in "iu", "an integer type for a quantised tensor", dtype)
     low, high = min(quantization.zero_points), max(quantization.zero_points)
     limits = np.iinfo(dtype)
     expect(limits.min <= low and high <= limits.max, f"zero points within the range of {dtype}", (low, high))
-    if quantization.axis is None:
+    if quantization.axis is None or shape is None:
         return quantization
     axis = normalize_axis(quantization.axis, len(shape))
     expect(shape[axis] == len(quantization.scales), f"{shape[axis]} scales for axis {axis}", len(quantization.scales))
@@ -156,7 +163,11 @@ def _fitted(quantization: Quantization, shape: Shape, dtype: np.dtype) -> Quanti
 
 
 def normalize_axis(axis: int, rank: int) -> int:
-    expect(hasattr(axis, "__index__") and -rank <= axis < rank, f"an axis in [{-rank}, {rank - 1}]", axis)
+    expect(
+        hasattr(axis, "__index__") and -rank <= axis < rank,
+        f"an axis in [{-rank}, {rank - 1}]" if rank else "no axis for a scalar",
+        repr(axis),
+    )
     return int(axis) % rank
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from armlet.backends.ref.table import from_real, implements, to_real
 from armlet.graph import Layer
-from armlet.ops.elementwise import Cast, Dequantize, Elementwise, Quantize, Reinterpret
+from armlet.ops.elementwise import APPROXIMATE, Cast, Dequantize, Elementwise, Quantize, Reinterpret
 from armlet.quantization import dequantize, quantize
 
 
@@ -34,13 +34,15 @@ def _clip(x: np.ndarray, low: float, high: float) -> np.ndarray:
 
 
 FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
-    **{name: getattr(np, name) for name in ("abs", "sign", "square", "ceil", "floor", "sqrt", "exp", "log")},
+    **{name: getattr(np, name) for name in ("abs", "sign", "square", "sqrt", "exp", "log")},
     **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "isnan", "isinf")},
     **{name: getattr(np, name) for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")},
     **{name: getattr(np, name) for name in ("add", "maximum", "minimum", "mod", "fmod", "where")},
     **{name: getattr(np, name) for name in ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")},
     "neg": np.negative,
     "round": np.round,
+    "ceil": lambda x: np.ceil(x) if x.dtype.kind == "f" else x,
+    "floor": lambda x: np.floor(x) if x.dtype.kind == "f" else x,
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "erf": _erf,
@@ -73,14 +75,15 @@ FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
 @implements(Elementwise)
 def elementwise(op: Elementwise, layer: Layer, *arrays: np.ndarray) -> np.ndarray:
     operands = [np.asarray(to_real(array, x.info)) for array, x in zip(arrays, layer.inputs, strict=True)]
-    parameters = [np.asarray(parameter).item() for parameter in op.parameters]
-    return from_real(FUNCTIONS[op.function](*operands, *parameters), layer.outputs[0].info)
+    if op.function in APPROXIMATE and layer.outputs[0].quantization:
+        operands = [x.astype(np.float64) for x in operands]
+    return from_real(FUNCTIONS[op.function](*operands, *op.parameters), layer.outputs[0].info)
 
 
 @implements(Cast)
 def cast(op: Cast, layer: Layer, x: np.ndarray) -> np.ndarray:
     dtype = np.dtype(op.dtype)
-    if x.dtype.kind == "c" and dtype.kind != "c":
+    if x.dtype.kind == "c" and dtype.kind not in "cb":
         x = x.real
     if x.dtype.kind != "f" or dtype.kind not in "iu":
         return x.astype(dtype)

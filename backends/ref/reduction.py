@@ -32,7 +32,7 @@ def reduce(op: Reduce, layer: Layer, x: np.ndarray) -> np.ndarray:
         return from_real(np.prod(values, axes, wide, keepdims=op.keep_dims), output)
     divisor = count if op.function == "mean" else 1
     if source.quantization:
-        total = np.sum(centered(x, source), axes, np.int64, keepdims=op.keep_dims)
+        total = np.asarray(np.sum(centered(x, source), axes, np.int64, keepdims=op.keep_dims))
         return rescale(total, multiplier(output, source)[0] / np.float32(max(divisor, 1)), output)
     if x.dtype.kind == "f":
         return from_real(np.sum(x, axes, np.float64, keepdims=op.keep_dims) / divisor, output)

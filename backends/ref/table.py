@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from armlet.ops.base import Op
 from armlet.quantization import dequantize, requantize
@@ -31,5 +32,5 @@ def to_real(array: np.ndarray, info: TensorInfo) -> np.ndarray:
     return array.astype(np.float32) if array.dtype == np.float16 else array
 
 
-def from_real(result: np.ndarray, info: TensorInfo) -> np.ndarray:
-    return requantize(np.asarray(result), info) if info.quantization else result
+def from_real(result: ArrayLike, info: TensorInfo) -> np.ndarray:
+    return requantize(np.asarray(result), info) if info.quantization else np.asarray(result)

@@ -2,7 +2,9 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,14 +16,31 @@ from armlet.ops.window import Conv, Pool, WindowAxis
 from armlet.quantization import centered, multiplier, rescale
 
 
-def _taps(x: np.ndarray, axes: Sequence[WindowAxis], fill: object) -> Iterator[tuple[tuple[int, ...], np.ndarray]]:
-    """For each cell of the window, what it covers in channels-last x at every output position."""
-    pads = [(axis.before, max(0, axis.reach - axis.before - axis.size)) for axis in axes]
-    padded = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=np.array(fill, x.dtype))
-    for tap in itertools.product(*(range(axis.window) for axis in axes)):
-        starts = [cell * axis.dilation for cell, axis in zip(tap, axes, strict=True)]
-        index = [slice(i, i + (a.output - 1) * a.stride + 1, a.stride) for i, a in zip(starts, axes, strict=True)]
-        yield tap, padded[:, *index]
+def _axis_taps(axis: WindowAxis) -> Iterator[tuple[int, slice, slice]]:
+    """(tap, outputs, input cells) for each tap of the window that meets data. Padding is never stored or visited."""
+    taps: Iterable[int] = range(axis.window)
+    if axis.window > axis.size + axis.output:
+        first, end = _tap_bounds(axis, 0, axis.size)
+        taps = sorted({tap for bounds in zip(first, end, strict=True) for tap in range(*bounds)})
+    for tap in taps:
+        offset = tap * axis.dilation - axis.before
+        low, high = max(0, -(offset // axis.stride)), min(axis.output - 1, (axis.size - 1 - offset) // axis.stride)
+        if low <= high:
+            cells = slice(offset + low * axis.stride, offset + high * axis.stride + 1, axis.stride)
+            yield tap, slice(low, high + 1), cells
+
+
+def _tap_bounds(axis: WindowAxis, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each window, the range of its taps that fall on the input cells from `low` up to `high`."""
+    starts = np.arange(axis.output) * axis.stride - axis.before
+    first, end = (np.clip(-((starts - cell) // axis.dilation), 0, axis.window) for cell in (low, high))
+    return first, end
+
+
+def _taps(axes: Sequence[WindowAxis]) -> Iterator[tuple[Any, ...]]:
+    """Indices into the weights, the output and the input, all channels-last, for each tap that meets data."""
+    for parts in itertools.product(*map(_axis_taps, axes)):
+        yield tuple((slice(None), *index) for index in zip(*parts, strict=True))
 
 
 def _product(
@@ -45,18 +64,19 @@ def matmul(op: MatMul, layer: Layer, a: np.ndarray, b: np.ndarray, bias: np.ndar
 @implements(Conv)
 def conv(op: Conv, layer: Layer, x: np.ndarray, weights: np.ndarray, bias: np.ndarray | None = None) -> np.ndarray:
     axes, shape = op.axes(layer.inputs[0].info, layer.inputs[1].info), layer.outputs[0].shape
-    pixels, depth, filters = int(np.prod(shape[:-1])), weights.shape[-1], shape[-1] // op.groups
+    depth, filters = weights.shape[-1], shape[-1] // op.groups
 
     def convolve(x: np.ndarray, weights: np.ndarray) -> np.ndarray:
-        total = np.zeros((pixels, op.groups, filters), x.dtype)
-        for tap, cells in _taps(x, axes, 0):
-            cells = cells.reshape(pixels, op.groups, depth)
-            tap_weights = weights[:, *tap].reshape(op.groups, filters, depth)
+        total = np.zeros(shape, x.dtype)
+        for tap, outputs, inputs in _taps(axes):
+            cells = x[inputs].reshape(math.prod(x[inputs].shape[:-1]), op.groups, depth)
+            tap_weights = weights[tap].reshape(op.groups, filters, depth)
             if depth == 1:
-                total += cells * tap_weights[..., 0]
+                products = cells * tap_weights[..., 0]
             else:
-                total += (cells.swapaxes(0, 1) @ tap_weights.swapaxes(1, 2)).swapaxes(0, 1)
-        return total.reshape(shape)
+                products = (cells.swapaxes(0, 1) @ tap_weights.swapaxes(1, 2)).swapaxes(0, 1)
+            total[outputs] += products.reshape(total[outputs].shape)
+        return total
 
     return _product(layer, convolve, x, weights, bias)
 
@@ -65,9 +85,9 @@ def _cell_counts(axes: Sequence[WindowAxis], with_padding: bool) -> np.ndarray:
     """How many cells of each window lie in the data, or in the data and its declared padding."""
     counts = []
     for axis in axes:
-        cells = np.arange(axis.output)[:, None] * axis.stride + np.arange(axis.window) * axis.dilation - axis.before
         low, high = (-axis.before, axis.size + axis.after) if with_padding else (0, axis.size)
-        counts.append(((cells >= low) & (cells < high)).sum(1))
+        first, end = _tap_bounds(axis, low, high)
+        counts.append((end - first).astype(np.float64))
     return functools.reduce(np.multiply.outer, counts)[..., None]
 
 
@@ -78,7 +98,10 @@ def pool(op: Pool, layer: Layer, x: np.ndarray) -> np.ndarray:
     x = np.moveaxis(x, 1, -1) if op.channels_first else x
 
     def fold(combine: np.ufunc, values: np.ndarray, fill: object) -> np.ndarray:
-        return functools.reduce(combine, (cells for _, cells in _taps(values, axes, fill)))
+        total = np.full((len(x), *(axis.output for axis in axes), x.shape[-1]), fill, values.dtype)
+        for _, outputs, inputs in _taps(axes):
+            combine(total[outputs], values[inputs], out=total[outputs])
+        return total
 
     if op.function == "max":
         largest = fold(np.maximum, x, identity("max", x.dtype))

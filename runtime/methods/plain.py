@@ -14,7 +14,7 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.methods.arguments import Extents, Padding, is_channels_first, per_axis, sides
 from armlet.ops.base import Op, require_integers
-from armlet.tensor import OPEN, TensorInfo, normalize_axes
+from armlet.tensor import OPEN, Quantization, TensorInfo, normalize_axes
 
 
 def _axes(axes: int | Iterable[int]) -> Any:
@@ -111,6 +111,15 @@ class PlainMethods(Builder):
     ) -> Tensor:
         op = ops.LocalResponseNorm(size, alpha, beta, bias, within, contrast, is_channels_first(layout, self.tensor(x)))
         return self.layer(op, x, **keywords)
+
+    def softmax(self, x: Operand, axis: int = -1, beta: float = 1.0, log: bool = False, **keywords: Any) -> Tensor:
+        """Without `like`, a quantised result spans 0 to 1 or, for the logarithm, -16 to 0."""
+        x = self.tensor(x)
+        if x.quantization and keywords.get("like") is None:
+            limits = np.iinfo(x.dtype)
+            quantization = Quantization((16 if log else 1) / 2**limits.bits, limits.max if log else limits.min)
+            keywords["like"] = TensorInfo((), x.dtype, quantization)
+        return super().softmax(x, axis, beta, log, **keywords)
 
     def log_softmax(self, x: Operand, axis: int = -1, beta: float = 1.0, **keywords: Any) -> Tensor:
         return self.softmax(x, axis, beta, log=True, **keywords)
@@ -227,6 +236,13 @@ class PlainMethods(Builder):
     def top_k(self, x: Operand, k: int, axis: int = -1, largest: bool = True, name: str | None = None) -> list[Tensor]:
         """(values, indices)."""
         return self.layer_outputs(ops.TopK(k, axis, largest), x, name=name)
+
+    def detection_post_process(
+        self, boxes: Operand, scores: Operand, anchors: Operand, *, name: str | None = None, **options: Any
+    ) -> list[Tensor]:
+        """(corners, classes, scores, count). `options` are the parameters of `ops.DetectionPostProcess`."""
+        inputs = [self.convert(self.tensor(x), TensorInfo((), np.float32)) for x in (boxes, scores, anchors)]
+        return self.layer_outputs(ops.DetectionPostProcess(**options), *inputs, name=name)
 
     def fill(self, shape: Operand, value: float, dtype: DTypeLike = "float32", **keywords: Any) -> Tensor:
         """`shape` may be a tensor, such as that of `shape`."""

@@ -78,7 +78,7 @@ FAMILIES = {
     "recurrent": "Lstm",
     "reduction": "ArgMinMax CumSum Normalize Reduce Softmax TopK",
     "resize": "Resize",
-    "selection": "Distinct SelectBoxes",
+    "selection": "Distinct NonMaxSuppression",
     "signal": "Rfft",
     "transposed": "ConvTranspose",
     "window": "Conv Pool",

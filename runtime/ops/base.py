@@ -115,6 +115,10 @@ def require_per_tensor(*infos: TensorInfo) -> None:
         expect(not info.quantization or info.quantization.axis is None, "per-tensor quantisation", "per-axis")
 
 
+def require_epsilon(epsilon: float) -> None:
+    expect(epsilon >= 0, "an epsilon that is not negative", epsilon)
+
+
 def require_indices(info: TensorInfo) -> None:
     expect(info.dtype.kind in "iu" and not info.quantization, "integer indices", info)
 

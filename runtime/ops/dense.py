@@ -51,8 +51,8 @@ _SINGLE: dict[str, tuple[float, float, Callable[[float, float], tuple[str, tuple
     "hard_sigmoid": (0.2, 0.5, lambda a, b: ("hard_sigmoid", (a, b))),
 }
 _PLAIN = ("sigmoid", "relu", "softplus", "abs", "sqrt", "square", "hard_swish", "gelu", "gelu_tanh")
-# And those that take several layers on floats.
-_COMPOUND: dict[str, tuple[float, float, Callable[[Tracer, Tensor, float, float], Tensor]]] = {
+# And those that take several layers: (net, x, a, b) on floats.
+_COMPOUND: dict[str, tuple[float, float, Callable[..., Tensor]]] = {
     "linear": (1, 0, lambda net, x, a, b: net.add(net.mul(x, a), b)),
     "tanh": (1, 1, lambda net, x, a, b: net.mul(net.tanh(net.mul(x, b)), a)),
     "silu": (0, 0, lambda net, x, a, b: net.mul(x, net.sigmoid(x))),

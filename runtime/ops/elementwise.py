@@ -1,5 +1,6 @@
 """Layers that compute each element from the same element of their inputs."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -41,6 +42,12 @@ FUNCTIONS = {
     for name in names.split()
 }
 
+APPROXIMATE = {
+    *("exp", "log", "pow", "sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+    *("asinh", "acosh", "atanh", "erf", "sigmoid", "softplus", "elu", "hard_swish", "gelu", "gelu_tanh"),
+}
+"""Functions whose last bit depends on who computes them. On quantised tensors they are tables of float64 results."""
+
 
 @dataclass(frozen=True)
 class Elementwise(Op):
@@ -63,6 +70,7 @@ class Elementwise(Op):
         function = FUNCTIONS[self.function]
         expect(len(inputs) == function.operands, f"{function.operands} inputs", len(inputs))
         expect(len(self.parameters) == function.parameters, f"{function.parameters} parameters", self.parameters)
+        expect(not any(map(math.isnan, self.parameters)), "parameters that are not NaN", self.parameters)
         shape = broadcast_shapes(*(x.shape for x in inputs))
         if self.function == "where":
             expect(inputs[0].dtype == bool, "a boolean condition", inputs[0])
@@ -93,7 +101,6 @@ class Quantize(Op):
 
     def infer(self, x: TensorInfo) -> TensorInfo:
         expect(x.is_real, "a float or quantised tensor", x)
-        expect(self.quantization is not None, "a quantisation for the output", None)
         return TensorInfo(x.shape, self.dtype, self.quantization)
 
 

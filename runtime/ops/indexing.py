@@ -38,6 +38,7 @@ class GatherND(Op):
     from_end: bool = True
 
     def infer(self, x: TensorInfo, indices: TensorInfo) -> TensorInfo:
+        expect(indices.rank, "indices whose last axis holds coordinates", indices)
         _check_batches(x, indices, self.batch_dims, min(x.rank, indices.rank - 1))
         depth = self.batch_dims + indices.shape[-1]
         expect(depth <= x.rank, f"at most {x.rank - self.batch_dims} coordinates", indices.shape[-1])
@@ -53,6 +54,7 @@ class ScatterND(Op):
 
     def infer(self, x: TensorInfo, indices: TensorInfo, updates: TensorInfo) -> TensorInfo:
         require_choice("function", self.function, "update", "add", "sub", "mul", "max", "min")
+        expect(x.dtype.kind != "b" or self.function != "sub", "a numeric tensor to subtract from", x)
         wanted = GatherND().infer(x, indices)
         expect(updates == wanted, f"updates of {wanted}", updates)
         return x
@@ -87,6 +89,7 @@ class Resample(Op):
         for axis, indices, weights in zip(normalize_axes(self.axes, x.rank), self.indices, self.weights, strict=True):
             paired = indices.ndim == 2 and indices.shape == weights.shape and indices.shape[1]
             expect(paired and indices.dtype.kind in "iu", "tables of shape [outputs, taps]", indices.shape)
+            expect(weights.dtype.kind in "fiu", "real weights", weights.dtype)
             expect(((indices >= 0) & (indices < shape[axis])).all(), f"taps within axis {axis} of {x}", "others")
             shape[axis] = len(indices)
         return x.replace(shape=shape)

@@ -166,6 +166,9 @@ class Pad(Op):
     def infer(self, x: TensorInfo) -> TensorInfo:
         require_choice("mode", self.mode, "constant", "reflect", "symmetric", "edge", "wrap")
         require_per_tensor(x)
+        if x.dtype.kind in "iu" and not x.quantization:
+            limits = np.iinfo(x.dtype)
+            expect(limits.min <= self.value <= limits.max, f"a value within the range of {x.dtype}", self.value)
         expect(len(self.pads) == x.rank, f"pads for {x.rank} axes", self.pads)
         for extent, pair in zip(x.shape, self.pads, strict=True):
             require_integers("pads", pair, least=0, count=2)

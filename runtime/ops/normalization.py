@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.ops.base import Composite, require_integers, require_real
+from armlet.ops.base import Composite, require_epsilon, require_integers, require_real
 from armlet.ops.reduction import Normalize
 from armlet.ops.window import Pool
 from armlet.tensor import normalize_axis
@@ -47,6 +47,7 @@ class BatchNorm(Composite):
         scale: Tensor | None = None,
         offset: Tensor | None = None,
     ) -> Tensor:
+        require_epsilon(self.epsilon)
         y = _real(net, x)
         channels = functools.partial(_per_channel, net, y, normalize_axis(self.axis, x.rank))
         deviation = net.elementwise("sqrt", net.add(channels("a variance", variance), self.epsilon))
@@ -64,6 +65,7 @@ class InstanceNorm(Composite):
 
     def expand(self, net: Tracer, x: Tensor, scale: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         expect(x.rank >= 3, "an input of rank 3 or more", x.info)
+        require_epsilon(self.epsilon)
         y, channel = _real(net, x), 1 if self.channels_first else x.rank - 1
         spatial = [axis for axis in range(1, x.rank) if axis != channel]
         y = net.sub(y, net.reduce("mean", y, spatial, keep_dims=True))
@@ -100,6 +102,7 @@ class L2Normalize(Composite):
     epsilon: float = 1e-12
 
     def expand(self, net: Tracer, x: Tensor) -> Tensor:
+        require_epsilon(self.epsilon)
         y = _real(net, x)
         total = net.reduce("sum", net.elementwise("square", y), [self.axis], keep_dims=True)
         return net.convert(net.div(y, net.elementwise("sqrt", net.maximum(total, self.epsilon))), net.wanted(x))

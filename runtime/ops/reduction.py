@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_choice, require_per_tensor, require_real
+from armlet.ops.base import Op, require_choice, require_epsilon, require_per_tensor, require_real
 from armlet.tensor import TensorInfo, normalize_axes, normalize_axis
 
 
@@ -77,6 +77,7 @@ class Normalize(Op):
 
     def infer(self, x: TensorInfo) -> TensorInfo:
         expect(x.dtype.kind == "f" and x.rank >= 1, "a float tensor of rank 1 or more", x)
+        require_epsilon(self.epsilon)
         return x
 
 

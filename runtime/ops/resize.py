@@ -34,7 +34,7 @@ def _half_pixel(i: np.ndarray, a: _Axis) -> np.ndarray:
 
 def _cropped(i: np.ndarray, a: _Axis) -> np.ndarray:
     span = (a.end - a.start) * (a.size - 1)
-    return a.start * (a.size - 1) + (i * span / (a.length - 1) if a.output > 1 else i + span / 2)
+    return a.start * (a.size - 1) + (i * span / (a.output - 1) if a.output > 1 else i + span / 2)
 
 
 def _tflite(offset: float, corners: bool) -> Callable[[np.ndarray, _Axis], np.ndarray]:
@@ -48,9 +48,9 @@ def _tflite(offset: float, corners: bool) -> Callable[[np.ndarray, _Axis], np.nd
 # Where output cell i lies in the input. TFLite picks its nearest cell in float32, and the rounding shows.
 COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda i, a: _half_pixel(i, a) + a.size / 2 * (1 - a.output / a.length),
+    "half_pixel_symmetric": lambda i, a: (i - (a.output - 1) / 2) * a.size / a.length + (a.size - 1) / 2,
     "pytorch_half_pixel": lambda i, a: _half_pixel(i, a) if a.output > 1 else i,
-    "align_corners": lambda i, a: i * (a.size - 1) / (a.length - 1) if a.output > 1 else i,
+    "align_corners": lambda i, a: i * (a.size - 1) / (a.output - 1) if a.output > 1 else i,
     "asymmetric": lambda i, a: i * a.size / a.length,
     "tf_half_pixel_for_nn": lambda i, a: _half_pixel(i, a) + 0.5,
     "tf_crop_and_resize": _cropped,
@@ -103,6 +103,7 @@ class Resize(Composite):
         require_choice("mode", self.mode, "nearest", "linear", "cubic")
         require_choice("coordinates", self.coordinates, *COORDINATES)
         require_choice("rounding", self.rounding, *ROUNDINGS)
+        expect(abs(self.cubic_a) < 2**31, "a finite cubic_a", self.cubic_a)
         axes, like = self._axes(x), net.wanted(x)
         shape = [axes[axis].output if axis in axes else n for axis, n in enumerate(x.shape)]
         net.check_size(x.info.replace(shape=shape))
@@ -111,10 +112,11 @@ class Resize(Composite):
         expect(x.info.size, "an input with elements to sample", x.info)
         positions, tables = {}, {}
         for axis, a in axes.items():
-            net.limits.check("tensor_bytes", a.output * 64, f"the size in bytes of the taps for axis {axis}")
+            net.limits.check(
+                "tensor_bytes", a.output * self._radius(a) * 32, f"the size in bytes of the taps for axis {axis}"
+            )
             positions[axis] = COORDINATES[self.coordinates](np.arange(a.output, dtype=np.float64), a).astype(np.float64)
-            widened = self.antialias and a.length < a.size
-            if widened or not np.array_equal(positions[axis], np.arange(a.size)):
+            if self._shrink(a) < 1 or not np.array_equal(positions[axis], np.arange(a.size)):
                 tables[axis] = self._taps(positions[axis], a)
         if self.mode == "nearest" or not tables:
             y = net.convert(_pick(net, x, {axis: indices[:, 0] for axis, (indices, _) in tables.items()}), like)
@@ -135,12 +137,12 @@ class Resize(Composite):
     def _axes(self, x: Tensor) -> dict[int, _Axis]:
         count = len(self.axes)
         if self.scales:
-            fit = len(self.scales) == count and all(0 < scale < 2**31 for scale in self.scales)
+            fit = len(self.scales) == count and all(2**-31 < scale < 2**31 for scale in self.scales)
             expect(fit, f"{count} finite, positive scales", self.scales)
         if self.sizes or not self.scales:
             require_integers("sizes", self.sizes, least=0, count=count)
         roi = self.roi or ((0.0, 1.0),) * count
-        expect(len(roi) == count and np.isfinite(roi).all(), f"a finite (start, end) for {count} axes in roi", roi)
+        expect(len(roi) == count and (np.abs(roi) < 2**31).all(), f"a finite (start, end) for {count} axes in roi", roi)
         axes = {}
         for i, axis in enumerate(normalize_axes(self.axes, x.rank)):
             size = x.shape[axis]
@@ -148,16 +150,22 @@ class Resize(Composite):
             axes[axis] = _Axis(size, output, size * self.scales[i] if self.scales else output, *roi[i])
         return axes
 
+    def _shrink(self, axis: _Axis) -> float:
+        """Antialiasing widens the filter by as much as the axis shrinks."""
+        return min(axis.length / axis.size, 1) if self.antialias and self.mode != "nearest" else 1
+
+    def _radius(self, axis: _Axis) -> int:
+        return math.ceil((2 if self.mode == "cubic" else 1) / self._shrink(axis))
+
     def _taps(self, positions: np.ndarray, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
         """The input cells [outputs, taps] that make each output, and their weights."""
         if self.mode == "nearest":
             cells = ROUNDINGS[self.rounding](positions)[:, None]
             weights = np.ones(cells.shape)
         else:
-            shrink = min(max(axis.length, 0.5) / axis.size, 1) if self.antialias else 1
-            radius = math.ceil((1 if self.mode == "linear" else 2) / shrink)
+            radius = self._radius(axis)
             cells = np.floor(positions)[:, None] + np.arange(1 - radius, radius + 1)
-            d, a = np.abs(cells - positions[:, None]) * shrink, self.cubic_a
+            d, a = np.abs(cells - positions[:, None]) * self._shrink(axis), self.cubic_a
             if self.mode == "linear":
                 weights = np.maximum(1 - d, 0)
             else:

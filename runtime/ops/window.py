@@ -55,6 +55,8 @@ def window_axes(
         else:
             require_integers("padding", padding[axis], least=0, count=2)
             before, after = padding[axis]
+        largest = max(span, stride, before, after)
+        expect(largest < 2**31, f"a window, stride and padding below 2**31 on spatial axis {axis}", largest)
         room = size + before + after - span
         steps = -(-room // stride) if ceil else room // stride
         expect(steps >= 0, f"a window within the padded extent of {size + before + after} on spatial axis {axis}", span)
