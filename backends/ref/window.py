@@ -20,7 +20,7 @@ def _axis_taps(axis: WindowAxis) -> Iterator[tuple[int, slice, slice]]:
     """(tap, outputs, input cells) for each tap of the window that meets data. Padding is never stored or visited."""
     taps: Iterable[int] = range(axis.window)
     if axis.window > axis.size + axis.output:
-        first, end = _tap_bounds(axis, 0, axis.size)
+        first, end = axis.tap_bounds()
         taps = sorted({tap for bounds in zip(first, end, strict=True) for tap in range(*bounds)})
     for tap in taps:
         offset = tap * axis.dilation - axis.before
@@ -28,13 +28,6 @@ def _axis_taps(axis: WindowAxis) -> Iterator[tuple[int, slice, slice]]:
         if low <= high:
             cells = slice(offset + low * axis.stride, offset + high * axis.stride + 1, axis.stride)
             yield tap, slice(low, high + 1), cells
-
-
-def _tap_bounds(axis: WindowAxis, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each window, the range of its taps that fall on the input cells from `low` up to `high`."""
-    starts = np.arange(axis.output) * axis.stride - axis.before
-    first, end = (np.clip(-((starts - cell) // axis.dilation), 0, axis.window) for cell in (low, high))
-    return first, end
 
 
 def _taps(axes: Sequence[WindowAxis]) -> Iterator[tuple[Any, ...]]:
@@ -83,11 +76,7 @@ def conv(op: Conv, layer: Layer, x: np.ndarray, weights: np.ndarray, bias: np.nd
 
 def _cell_counts(axes: Sequence[WindowAxis], with_padding: bool) -> np.ndarray:
     """How many cells of each window lie in the data, or in the data and its declared padding."""
-    counts = []
-    for axis in axes:
-        low, high = (-axis.before, axis.size + axis.after) if with_padding else (0, axis.size)
-        first, end = _tap_bounds(axis, low, high)
-        counts.append((end - first).astype(np.float64))
+    counts = [axis.cell_counts(with_padding).astype(np.float64) for axis in axes]
     return functools.reduce(np.multiply.outer, counts)[..., None]
 
 

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from armlet.errors import expect
 from armlet.ops.base import Op, require_choice, require_integers, require_per_tensor
 from armlet.ops.linear import Product
@@ -32,6 +34,17 @@ class WindowAxis(NamedTuple):
     def reach(self) -> int:
         """The length of the padded input that the windows cover."""
         return (self.output - 1) * self.stride + self.span
+
+    def tap_bounds(self, with_padding: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """For each window, the range of its taps that fall on the data, or on the data and its declared padding."""
+        starts = np.arange(self.output) * self.stride - self.before
+        ends = (-self.before, self.size + self.after) if with_padding else (0, self.size)
+        first, end = (np.clip(-((starts - cell) // self.dilation), 0, self.window) for cell in ends)
+        return first, end
+
+    def cell_counts(self, with_padding: bool = False) -> np.ndarray:
+        first, end = self.tap_bounds(with_padding)
+        return end - first
 
 
 def window_axes(
