@@ -82,9 +82,16 @@ class Builder(Graph):
         dtype = np.dtype(np.float32) if x.quantization else x.dtype
         if isinstance(operand, np.ndarray | np.generic):
             return self.constant(operand, dtype if operand.dtype.kind == dtype.kind == "f" else None)
-        typed = self.constant(operand, dtype)
-        exact = dtype.kind in "fc" or np.array_equal(np.asarray(typed.value), operand)
-        return typed if exact else self.constant(operand)  # the layer then refuses the mixed types
+        natural = self.constant(operand)
+        if dtype.kind == "b":
+            return self.constant(operand, dtype) if np.isin(np.asarray(operand), (0, 1)).all() else natural
+        fits = dtype.kind in "fc" or natural.dtype.kind != "f" or np.array_equal(np.trunc(np.asarray(operand)), operand)
+        return self.constant(operand, dtype) if fits else natural  # the layer then refuses the mixed types
+
+    def companions(self, x: Tensor, *operands: Operand | None) -> list[Tensor]:
+        """The operands that are present. Beside a float x they take its type; otherwise they keep their own."""
+        given = [operand for operand in operands if operand is not None]
+        return [self.beside(x, operand) if x.dtype.kind == "f" else self.tensor(operand) for operand in given]
 
     def full(self, shape: Iterable[int], value: float, like: TensorInfo) -> Tensor:
         """A real number, repeated, in the type and quantisation of `like`."""
@@ -138,7 +145,8 @@ class Builder(Graph):
         return x if (x.dtype.name, x.quantization) == (op.dtype, quantization) else self.layer(op, x)
 
     def matmul(self, a: Operand, b: Operand, bias: Operand | None = None, **keywords: Any) -> Tensor:
-        return self.layer(ops.MatMul(), a, b, *(() if bias is None else (bias,)), **keywords)
+        a = self.tensor(a)
+        return self.layer(ops.MatMul(), a, *self.companions(a, b, bias), **keywords)
 
     def reduce(
         self, function: str, x: Operand, axes: Iterable[int] | None = None, keep_dims: bool = False, **keywords: Any
@@ -213,11 +221,14 @@ class Builder(Graph):
         self, inputs: Sequence[Operand], axis: int = 0, like: TensorInfo | None = None, **keywords: Any
     ) -> Tensor:
         """Quantised inputs are first brought to the quantisation of `like`, or of the first."""
-        parts = [self.tensor(x) for x in inputs]
+        expect(np.iterable(inputs), "a sequence of tensors to join", type(inputs).__name__)
+        typed = [x for x in inputs if isinstance(x, Tensor)]
+        parts = [self.beside(typed[0], x) if typed else self.tensor(x) for x in inputs]
         parts = [self.convert(x, like or parts[0].info) if x.quantization else x for x in parts]
         return self.layer(ops.Concat(axis), *parts, **keywords)
 
     def stack(self, inputs: Sequence[Tensor], axis: int = 0, **keywords: Any) -> Tensor:
+        expect(np.iterable(inputs), "a sequence of tensors to stack", type(inputs).__name__)
         return self.concat([self.expand_dims(x, [axis]) for x in inputs], axis, **keywords)
 
     def pad(

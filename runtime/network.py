@@ -42,6 +42,8 @@ class Network(WeightedMethods, PlainMethods):
         """The network keeps a copy. Python floats become float32; with a `quantization`, give the stored integers."""
         tensor = super().constant(value, dtype, quantization)
         tensor.value = np.array(tensor.value, order="C")
+        if dtype is not None and tensor.dtype.kind in "iu":
+            expect(np.array_equal(tensor.value, value), f"whole numbers within the range of {tensor.dtype}", "others")
         tensor.value.flags.writeable = False
         return tensor
 
@@ -58,7 +60,7 @@ class Network(WeightedMethods, PlainMethods):
         return current
 
     def update_state(self, name: str, tensor: Tensor) -> None:
-        expect(name in self.states, f"one of the states {list(self.states)}", repr(name))
+        expect(isinstance(name, str) and name in self.states, f"one of the states {list(self.states)}", repr(name))
         current, tensor = self.states[name].current.info, self.tensor(tensor)
         expect(tensor.info.replace(shape=current.shape) == current, f"a new state typed as {current}", tensor.info)
         expect(tensor.info.is_open or tensor.shape == current.shape, f"a new state of {current}", tensor.info)

@@ -94,6 +94,7 @@ def test_numbers_and_float_arrays_take_the_type_of_the_tensor():
     net = Network()
     half, whole = net.input("half", [2], "float16"), net.input("whole", [2], "int8")
     assert net.fully_connected(net.mul(2, half), np.ones((3, 2)), [1, 2, 3]).dtype == np.float16
+    assert net.matmul(net.reshape(net.concat([half, [1]]), (1, 3)), np.ones((3, 2))).dtype == np.float16
     assert net.where([True, False], whole, 3).dtype == np.int8
 
 
@@ -105,6 +106,13 @@ def test_numbers_and_float_arrays_take_the_type_of_the_tensor():
         (lambda n, x: n.constant([[1], [2, 3]]), "a constant that makes an array"),
         (lambda n, x: n.constant([300], "int8"), "a constant that makes an array of int8"),
         (lambda n, x: n.constant([1.5], quantization=Quantization(1)), "an integer type for a quantised tensor"),
+        (lambda n, x: n.constant([1.5], "int8"), "whole numbers within the range of int8"),
+        (lambda n, x: n.constant(np.array([300]), "int8"), "whole numbers within the range of int8"),
+        (lambda n, x: n.add(x, None), "a numeric or boolean type"),
+        (lambda n, x: n.concat(x), "a sequence of tensors to join"),
+        (lambda n, x: n.concat([]), "1 or more inputs"),
+        (lambda n, x: n.resize(x, 2), "an input to resize of rank 3 or more"),
+        (lambda n, x: n.fill([2], 0.5, "int32"), "a whole value to fill int32 with"),
         (lambda n, x: n.relu(None), "a numeric or boolean type"),
         (lambda n, x: n.layer(ops.Rank, x), "a layer descriptor"),
         (lambda n, x: n.index(x, [0, 1]), "an integer, a slice, None or ... as an index"),

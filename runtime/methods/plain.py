@@ -138,6 +138,7 @@ class PlainMethods(Builder):
     ) -> Tensor:
         """Resize the spatial axes to `size` or by `scale`. `options` are the other parameters of `ops.Resize`."""
         x = self.tensor(x)
+        expect(x.rank >= 3, "an input to resize of rank 3 or more", x.info)
         expect((size is None) != (scale is None), "either a size or a scale", f"{size!r} and {scale!r}")
         axes = range(2, x.rank) if is_channels_first(layout, x) else range(1, x.rank - 1)
         sizes, scales = (() if value is None else per_axis(loose(value), x) for value in (size, scale))

@@ -111,13 +111,9 @@ class WeightedMethods(Builder):
         if activation and x.quantization and activation.function not in ("relu", "relu6", "bounded_relu"):
             like = TensorInfo((), np.float32)  # the output's quantisation does not suit what comes before
         x = self.move_axis(x, 1, -1) if channels_first else x
-        y = self.layer(op, x, weights, *self._present(x, bias), name=name, like=like)
+        y = self.layer(op, x, weights, *self.companions(x, bias), name=name, like=like)
         y = self.layer(activation, y, name=name and f"{name}/{activation.function}", like=final) if activation else y
         return self.move_axis(y, -1, 1) if channels_first else y
-
-    def _present(self, x: Tensor, *operands: Operand | None) -> list[Tensor]:
-        given = [operand for operand in operands if operand is not None]
-        return [self.beside(x, operand) if x.dtype.kind == "f" else self.tensor(operand) for operand in given]
 
     def lstm(
         self,
@@ -148,7 +144,7 @@ class WeightedMethods(Builder):
         rows, width = recurrent.shape
         hidden = np.zeros((1, width), x.dtype) if hidden is None else hidden
         cell = np.zeros((1, rows // len(op.gates)), x.dtype) if cell is None else cell
-        states = self._present(x, hidden, cell)
+        states = self.companions(x, hidden, cell)
         return op.add_to(
             self, x, states[0], states[1], input_weights, recurrent, name=name, like=like, bias=bias, **optional
         )
@@ -158,7 +154,7 @@ class WeightedMethods(Builder):
     ) -> Tensor:
         scale = 1.0 if scale is None and offset is not None else scale
         x = self.tensor(x)
-        return self.layer(op, x, *self._present(x, *statistics, scale, offset), **keywords)
+        return self.layer(op, x, *self.companions(x, *statistics, scale, offset), **keywords)
 
     def batch_norm(
         self,
@@ -213,4 +209,4 @@ class WeightedMethods(Builder):
     ) -> list[Tensor]:
         """(a + b, activation((a + b) * scale + offset))."""
         op, a = ops.AddMulAdd(ops.Activation(activation) if isinstance(activation, str) else activation), self.tensor(a)
-        return self.layer_outputs(op, a, *self._present(a, b, scale, offset), **keywords)
+        return self.layer_outputs(op, a, *self.companions(a, b, scale, offset), **keywords)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -84,7 +85,9 @@ def check_input_count(method: Callable[..., Any], count: int, leading: int) -> N
     """A descriptor's inputs are the parameters of its method, after `leading` others."""
     fewest, most = _positional_range(method)
     if not fewest <= count + leading <= most:
-        wanted = f"{fewest - leading}" + ("" if most == fewest else f" to {most - leading}")
+        wanted = f"{fewest - leading}" + (
+            "" if most == fewest else " or more" if most == math.inf else f" to {most - leading}"
+        )
         expect(False, f"{wanted} inputs", count)
 
 
@@ -92,7 +95,7 @@ def check_input_count(method: Callable[..., Any], count: int, leading: int) -> N
 def _positional_range(method: Callable[..., Any]) -> tuple[int, float]:
     parameters = inspect.signature(method).parameters.values()
     named = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
-    return sum(p.default is p.empty for p in named), len(named) if len(named) == len(parameters) else float("inf")
+    return sum(p.default is p.empty for p in named), len(named) if len(named) == len(parameters) else math.inf
 
 
 def _typed(info: TensorInfo) -> str:

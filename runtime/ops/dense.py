@@ -138,4 +138,6 @@ class Fill(Composite):
 
     def expand(self, net: Tracer, shape: Tensor) -> Tensor:
         expect(shape.rank == 1, "a shape of rank 1", shape.info)
-        return net.full(net.integers(shape), self.value, net.like[0] if net.like else TensorInfo((), self.dtype))
+        like = net.like[0] if net.like else TensorInfo((), self.dtype)
+        expect(like.is_real or self.value % 1 == 0, f"a whole value to fill {like.dtype} with", self.value)
+        return net.full(net.integers(shape), self.value, like)
