@@ -1,13 +1,5 @@
-"""The neon backend: vector kernels compiled for the exact core."""
+"""The neon backend: vector kernels, compiled by numba and LLVM for the exact core."""
 
-from armlet.backend import Backend, Support
+from armlet.backends.neon.backend import NeonBackend
 
-
-class NeonBackend(Backend):
-    name = "neon"
-
-    def supports(self, layer):
-        return Support("it has no kernel")
-
-    def create_workload_factory(self, options=None):
-        raise NotImplementedError
+__all__ = ["NeonBackend"]

@@ -1,0 +1,43 @@
+"""What the runtime sees of neon. Nothing here imports the compiler until there is something to compile."""
+
+from armlet.backend import Backend, Support
+from armlet.backends.neon.detection import chosen_target, host
+from armlet.backends.neon.program import Program
+from armlet.backends.neon.targets import TARGETS, Target
+from armlet.backends.neon.version import compiler_digest, source_digest
+from armlet.backends.neon.workloads import NeonWorkloadFactory
+from armlet.graph import Graph, Layer
+from armlet.options import Options
+from armlet.workload import WorkloadFactory
+
+
+class NeonBackend(Backend):
+    name = "neon"
+
+    def supports(self, layer: Layer) -> Support:
+        if isinstance(layer.op, Program):
+            return Support()
+        from armlet.backends.neon.lowering.table import reason_to_decline
+
+        return Support(reason_to_decline(layer))
+
+    def create_workload_factory(self, options: Options | None = None) -> WorkloadFactory:
+        return NeonWorkloadFactory(self, options or Options())
+
+    def precompile(self, graph: Graph, options: Options) -> Program:
+        from armlet.backends.neon.lowering.graph import lower
+        from armlet.backends.neon.lowering.linking import link
+
+        return link(lower(graph, chosen_target(options), options))
+
+    def fingerprint(self, options: Options) -> str:
+        return f"{_build(chosen_target(options))} {compiler_digest()}"
+
+    def can_run(self, fingerprint: str) -> bool:
+        build = fingerprint.rpartition(" ")[0]
+        return any(build == _build(target) and host().runs(target) for target in TARGETS.values())
+
+
+def _build(target: Target) -> str:
+    """Code and the tables that drive it must come from the same source."""
+    return f"{target.name} {target.arch} {target.system} {source_digest()}"

@@ -1,0 +1,1 @@
+"""From kernels to cached object code."""

@@ -1,0 +1,54 @@
+"""From a kernel to object code or assembly, for any target. Run as a module, it serves a parent process."""
+
+import functools
+import pickle
+import sys
+
+from llvmlite import binding as llvm
+
+from armlet.backends.neon.compiler.frontend import llvm_text
+from armlet.backends.neon.kernels.base import Unit
+from armlet.backends.neon.targets import HOST_ARCH, Target
+
+
+@functools.cache
+def _machine(target: Target) -> llvm.TargetMachine:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    triple = llvm.get_process_triple() if target.arch == HOST_ARCH else f"{target.arch}-unknown-linux-gnu"
+    return llvm.Target.from_triple(triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def _optimized(unit: Unit, symbol: str) -> llvm.ModuleRef:
+    machine = _machine(unit.target)
+    module = llvm.parse_assembly(llvm_text(unit, symbol))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    # The kernels are vectorised and unrolled as they should be already.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def object_code(unit: Unit, symbol: str) -> bytes:
+    return _machine(unit.target).emit_object(_optimized(unit, symbol))
+
+
+def assembly(unit: Unit) -> str:
+    return _machine(unit.target).emit_assembly(_optimized(unit, type(unit.kernel).__name__))
+
+
+def serve() -> None:
+    """Answer each (unit, symbol) on standard input with its object code. An empty answer first says that it is ready."""
+    answer = b""
+    while True:
+        pickle.dump(answer, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+        answer = object_code(*pickle.load(sys.stdin.buffer))
+
+
+if __name__ == "__main__":
+    serve()

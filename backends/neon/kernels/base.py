@@ -1,0 +1,56 @@
+"""What a kernel is, and how it gets its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from armlet.backends.neon.targets import Target
+
+Frame = Any
+"""A call's arguments by name. In a staged function each is a `Pointer`, a `Value`, or an int if it is fixed.
+
+Every frame has `first` and `last`, the range of tasks to do, and `frame` and `bases`, its own address and that of the
+calling thread's table of base addresses.
+"""
+
+KERNELS: list[type[Kernel]] = []
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Subclassing this registers a kernel, which enrols it in the parity and guard-page tests."""
+
+    computes: ClassVar[bool] = True
+    """False for the few that only run other kernels."""
+
+    def __init_subclass__(cls) -> None:
+        KERNELS.append(cls)
+
+    def build(self, target: Target) -> Callable[[Frame], int | None]:
+        """The function for numba to compile. It may use no arrays and call nothing but staged functions."""
+        raise NotImplementedError
+
+
+class Field(NamedTuple):
+    name: str
+    dtype: str | None = None
+    """The element type, if the field is an address."""
+    fixed: int | None = None
+    """The value, if it is compiled in rather than passed."""
+
+
+class Unit(NamedTuple):
+    """All that decides a piece of object code, apart from armlet's own source."""
+
+    kernel: Kernel
+    fields: tuple[Field, ...]
+    target: Target
+
+
+def staged(function: Callable[..., Any]) -> Any:
+    """Make a function over the vector vocabulary callable from a kernel. It takes frames and integers."""
+    from armlet.backends.neon.compiler.frontend import as_intrinsic
+
+    return as_intrinsic(function)

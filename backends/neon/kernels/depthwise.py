@@ -1,0 +1,173 @@
+"""Depthwise convolution: a register tile of rows by pixels by channels, in which neighbours share their loads."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from armlet.backends.neon.kernels.base import Frame, Kernel, staged
+from armlet.backends.neon.kernels.elementwise import fill
+from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.flow import loop, when
+from armlet.backends.neon.vector.memory import Pointer
+from armlet.backends.neon.vector.products import Arithmetic, multiply_add
+from armlet.backends.neon.vector.shuffles import store_interleaved
+from armlet.backends.neon.vector.values import I32, Value, join, maximum, minimum, splat
+
+Taps = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Which input rows a tile of `rows` output rows reads, taken `group` at a time as lines."""
+
+    window: tuple[int, int]
+    strides: tuple[int, int]
+    dilations: tuple[int, int]
+    rows: int
+    group: int
+
+    def _tap_rows(self, row: int) -> list[int]:
+        return [row * self.strides[0] + tap * self.dilations[0] for tap in range(self.window[0])]
+
+    @cached_property
+    def lines(self) -> list[list[int]]:
+        offsets = sorted({offset for row in range(self.rows) for offset in self._tap_rows(row)})
+        return [offsets[at : at + self.group] for at in range(0, len(offsets), self.group)]
+
+    def taps(self, row: int, line: list[int]) -> Taps | None:
+        """The row of the window that each member of a line is, for one output row. None if none of them is."""
+        used = self._tap_rows(row)
+        taps = [used.index(offset) if offset in used else None for offset in line]
+        return (*taps, *[None] * (self.group - len(line))) if set(taps) != {None} else None
+
+    @cached_property
+    def patterns(self) -> list[Taps]:
+        """The distinct answers of `taps`: the weights are packed for each."""
+        found = (self.taps(row, line) for line in self.lines for row in range(self.rows))
+        return list(dict.fromkeys(taps for taps in found if taps))
+
+
+@dataclass(frozen=True)
+class Depthwise(Kernel):
+    """A task is an output row, counted through the batch.
+
+    Floats are read where they lie, with `padding` (a row of zeros) in place of what is outside. Integers are first
+    staged in scratch memory, padded and with the rows of a line interleaved, so that a dot product takes several taps.
+
+    The weights of each vector of channels are its bias, and then [pattern][column][part]: weights that fit no byte are
+    split into `parts` that do.
+    """
+
+    arithmetic: Arithmetic
+    geometry: Geometry
+    pixels: int
+    vectors: int
+    parts: int
+    expression: Expression
+    edge_columns: tuple[int, ...]
+    """The columns of a tile's input that can lie outside the image."""
+    short_rows: bool
+    """A row may have fewer pixels than a tile."""
+
+    @property
+    def is_staged(self) -> bool:
+        return np.dtype(self.arithmetic.inputs).kind != "f"
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        most_rows = self.geometry.rows
+
+        @staged
+        def band(f: Frame, row: Value, image: Value, y: Value, rows: Value) -> None:
+            lines = [[self._input_row(f, image, y, rows, offset) for offset in line] for line in self.geometry.lines]
+            if self.is_staged:
+                lines = [[self._stage(target, f, position, line)] for position, line in enumerate(lines)]
+            for pixel in loop(0, f.width, self.pixels):
+                first = maximum(minimum(pixel, f.width - self.pixels), 0)
+                self._tiles(target, f, [line[0] for line in lines], row, rows, first)
+
+        def depthwise(f: Frame) -> None:
+            row = f.first
+            image, y = row // f.height, row % f.height
+            while row < f.last:
+                rows = most_rows if row + most_rows <= f.last and y + most_rows <= f.height else 1
+                band(f, row, image, y, rows)
+                row, y = row + rows, y + rows
+                if y == f.height:
+                    image, y = image + 1, 0
+
+        return depthwise
+
+    def _input_row(self, f: Frame, image: Value, y: Value, rows: Value, offset: int) -> Pointer:
+        (stride, _), (window, _), (dilation, _) = self.geometry.strides, self.geometry.window, self.geometry.dilations
+        at = y * stride - f.top + offset
+        needed = (at >= 0) & (at < f.x_height) & ((rows - 1) * stride + (window - 1) * dilation >= offset)
+        return (f.x + (image * f.x_height + at) * (f.x_width * f.channels)).otherwise(needed, f.padding)
+
+    def _stage(self, target: Target, f: Frame, position: int, rows: list[Pointer]) -> Pointer:
+        dtype, group = np.dtype(self.arithmetic.inputs), self.arithmetic.group
+        lanes = target.vector_bytes // dtype.itemsize
+        unit = I32 if group > 1 else dtype
+
+        def converted(x: Value) -> Value:
+            return x.bits_as(dtype) ^ -128 if x.dtype.itemsize == dtype.itemsize and x.dtype != dtype else x.to(dtype)
+
+        line = (f.staging + position * f.staging_step).as_type(unit)
+        body, size = line + f.left * f.channels, f.x_width * f.channels
+        for at in loop(0, size, lanes):  # the last trip runs over, into the padding that is written next
+            members = [converted((row + at).load(lanes)) for row in rows]
+            store_interleaved((body + at).as_type(dtype), members + members[-1:] * (group - len(members)))
+        padding = splat(converted(f.padding.load()), group).bits_as(unit)[0]
+        fill(line, padding, f.left * f.channels, target.vector_bytes // unit.itemsize)
+        fill(body + size, padding, f.right * f.channels, target.vector_bytes // unit.itemsize)
+        return body
+
+    def _tiles(self, target: Target, f: Frame, lines: list[Pointer], row: Value, rows: Value, pixel: Value) -> None:
+        """Every channel of one tile of pixels."""
+        geometry, arithmetic = self.geometry, self.arithmetic
+        lanes, taps = arithmetic.lanes(target), geometry.window[1]
+        span, stride, dilation = self.vectors * lanes, geometry.strides[1], geometry.dilations[1]
+        left = pixel * stride - f.left
+        columns = sorted({i * stride + tap * dilation for i in range(self.pixels) for tap in range(taps)})
+        sources = [{column: line + left * f.channels + column * f.channels for column in columns} for line in lines]
+        for column in self.edge_columns:
+            inside = (left + column >= 0) & (left + column < f.x_width)
+            for source in sources:
+                source[column] = source[column].otherwise(inside, f.padding)
+        size = lanes * arithmetic.group
+        block_size = lanes * np.dtype(arithmetic.accumulator).itemsize // f.weights.dtype.itemsize
+        block_size += len(geometry.patterns) * taps * self.parts * size
+
+        for block in loop(0, -(-f.channels // span)):
+            channel = maximum(minimum(block * span, f.channels - span), 0)
+            vectors = []
+            for v in range(self.vectors):
+                packed = f.weights + (block * self.vectors + v) * block_size
+                bias = packed.as_type(arithmetic.accumulator).load(lanes)
+                weights = (packed.as_type(arithmetic.accumulator) + lanes).as_type(arithmetic.weights)
+                tile = [[bias] * self.pixels for _ in range(geometry.rows)]
+                for line, source in zip(geometry.lines, sources, strict=True):
+                    for column in columns:
+                        x = (source[column] + channel + v * lanes).as_type(arithmetic.inputs).load(size)
+                        for r, totals in enumerate(tile):
+                            if (pattern := geometry.taps(r, line)) is None:
+                                continue
+                            for tap in range(taps):
+                                i, between = divmod(column - tap * dilation, stride)
+                                if not between and 0 <= i < self.pixels:
+                                    first = (geometry.patterns.index(pattern) * taps + tap) * self.parts
+                                    for part in range(first, first + self.parts):
+                                        totals[i] = multiply_add(totals[i], x, (weights + part * size).load(size))
+                vectors.append(tile)
+            for r in range(geometry.rows):
+                # Where there is only one row to do, a second is computed but has no place.
+                for _ in when(r == 0 or rows > r):
+                    cursor = Cursor(f, self.expression, row + r, channel)
+                    cells = [Cell(cursor.at(pixel, i), join([v[r][i] for v in vectors])) for i in range(self.pixels)]
+                    if not self.short_rows:
+                        apply(f, self.expression, cells, span, min(f.channels, span))
+                    for i, cell in enumerate(cells if self.short_rows else ()):
+                        for _ in when(i == 0 or pixel + i < f.width):
+                            apply(f, self.expression, [cell], span, min(f.channels, span))

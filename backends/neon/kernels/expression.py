@@ -1,0 +1,171 @@
+"""Elementwise work as data, so that any kernel can apply it while its results are still in registers.
+
+A kernel that takes an expression walks rows of pixels of channels. Operand 0 is its output. Operand i has the frame
+fields `at<i>`, an address; `step<i>`, the distance between pixels; and `stride<i>`, that between channels. Its offset
+for each row is column i of the table `offsets`, if there is one.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from armlet.backends.neon.kernels.base import Frame
+from armlet.backends.neon.vector import functions, quantized
+from armlet.backends.neon.vector.memory import Pointer
+from armlet.backends.neon.vector.values import (
+    BOOL,
+    Number,
+    Value,
+    at_least,
+    at_most,
+    constant,
+    join,
+    splat,
+    target,
+    unify,
+)
+
+
+class Node(NamedTuple):
+    operation: str
+    """A name in `vector.functions.FUNCTIONS`, one of those in `Evaluation`, or "fold" (see `kernels.elementwise`)."""
+    dtype: str
+    arguments: tuple[int, ...] = ()
+    """Earlier nodes."""
+    detail: tuple[Any, ...] = ()
+
+
+class Expression(NamedTuple):
+    nodes: tuple[Node, ...]
+    """The last is the output."""
+    operands: int
+    columns: int
+    """Of the table of offsets, which may have more for the kernel's own use. 0 means that there is only one row."""
+
+    @property
+    def widest(self) -> int:
+        """The size in bytes of the widest type that it computes in."""
+        return max(np.dtype(node.dtype).itemsize for node in self.nodes)
+
+
+class Cell(NamedTuple):
+    """Consecutive channels of one pixel: where each operand has them, and the kernel's result for them."""
+
+    places: Sequence[Pointer]
+    result: Value | None = None
+
+
+class Cursor:
+    """The operands at one channel of one row."""
+
+    def __init__(self, f: Frame, expression: Expression, row: Number, channel: Number) -> None:
+        self._f, self._columns, self._row = f, expression.columns, row
+        operands = range(expression.operands)
+        self._steps = [getattr(f, f"step{i}") for i in operands]
+        self._starts = [getattr(f, f"at{i}") + self.offset(i) + channel * getattr(f, f"stride{i}") for i in operands]
+
+    def offset(self, column: int) -> Number:
+        return self._f.offsets[self._row * self._columns + column] if self._columns else 0
+
+    def at(self, pixel: Number, following: int = 0) -> list[Pointer]:
+        """An operand that is the same for every pixel gives the same object, so that it is loaded once."""
+        return [
+            start if isinstance(step, int) and step == 0 else start + pixel * step + following * step
+            for start, step in zip(self._starts, self._steps, strict=True)
+        ]
+
+
+def apply(
+    f: Frame,
+    expression: Expression,
+    cells: Sequence[Cell],
+    lanes: int,
+    count: Number | None = None,
+    known: Mapping[int, Value] | None = None,
+) -> None:
+    """Compute and store `count` of the `lanes` channels of each cell."""
+    # Narrowing to bytes takes four registers at a time, so short cells go together and long ones are cut.
+    four = 4 * target().lanes
+    narrows = expression.widest > np.dtype(expression.nodes[-1].dtype).itemsize
+    width = min(lanes, four) if narrows else lanes
+    together = max(1, four // width) if narrows else 1
+    for start in range(0, lanes, width):
+        size = min(width, lanes - start)
+        part = size if count is None else count - start
+        if isinstance(part, int) and part <= 0:
+            break
+        loaded: dict[tuple[int, Pointer], Value] = {}
+        for first in range(0, len(cells), together):
+            batch = cells[first : first + together]
+            result = Evaluation(f, expression, batch, size, part, known, start, loaded).vector(
+                len(expression.nodes) - 1
+            )
+            for i, cell in enumerate(batch):
+                (cell.places[0] + start).store(result[i * size : (i + 1) * size], part)
+
+
+class Evaluation:
+    """The nodes' values for channels [start, start + size) of some cells, side by side in one wide vector."""
+
+    def __init__(
+        self,
+        f: Frame,
+        expression: Expression,
+        cells: Sequence[Cell],
+        size: int,
+        count: Number,
+        known: Mapping[int, Value] | None = None,
+        start: int = 0,
+        loaded: dict[tuple[int, Pointer], Value] | None = None,
+    ) -> None:
+        self._f, self._nodes, self._cells = f, expression.nodes, cells
+        self._start, self._size, self._count = start, size, count
+        self._loaded = {} if loaded is None else loaded
+        self._values = dict(known or {})
+
+    def vector(self, node: int) -> Value:
+        return splat(self._value(node), self._size * len(self._cells))
+
+    def _value(self, node: int) -> Value:
+        if node not in self._values:
+            self._values[node] = self._compute(*self._nodes[node])
+        return self._values[node]
+
+    def _load(self, operand: int, cell: Cell) -> Value:
+        place, stride = cell.places[operand], getattr(self._f, f"stride{operand}")
+        if (operand, place) not in self._loaded:
+            self._loaded[operand, place] = (place + self._start * stride).load_strided(self._size, stride, self._count)
+        return self._loaded[operand, place]
+
+    def _compute(self, operation: str, name: str, arguments: tuple[int, ...], detail: tuple[Any, ...]) -> Value:
+        dtype, operands = np.dtype(name), [self._value(i) for i in arguments]
+        match operation:
+            case "result":
+                results = [cell.result for cell in self._cells if cell.result is not None]
+                return join([result[self._start : self._start + self._size] for result in results])
+            case "load":
+                return join([self._load(detail[0], cell) for cell in self._cells])
+            case "constant":
+                return constant(float.fromhex(detail[0]) if dtype.kind == "f" else detail[0], dtype)
+            case "scalar":  # passed as its bits
+                word = getattr(self._f, f"scalar{detail[0]}")
+                return word.differs(0) if dtype == BOOL else word.to(f"u{dtype.itemsize}").bits_as(dtype)
+            case "cast":
+                return functions.cast(operands[0], dtype)
+            case "reinterpret":
+                return operands[0].bits_as(dtype)
+            case "look_up":
+                return quantized.look_up(getattr(self._f, f"table{detail[0]}"), self.vector(arguments[0]))
+            case "encode":
+                zero_point = operands[1] if len(operands) > 1 else None
+                return quantized.encode(self.vector(arguments[0]), zero_point, dtype, *detail)
+            case "keep":
+                return operands[0]
+            case _:
+                return _FUNCTIONS[operation](*unify(*operands), *detail)
+
+
+_FUNCTIONS = functions.FUNCTIONS | {
+    function.__name__: function for function in (at_least, at_most, quantized.round_to_even, quantized.without_nan)
+}

@@ -1,0 +1,95 @@
+"""Moving elements in ways that a plain strided copy does badly or cannot."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from armlet.backends.neon.kernels.base import Frame, Kernel, staged
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.flow import loop, stretches
+from armlet.backends.neon.vector.shuffles import interleave, store_interleaved
+from armlet.backends.neon.vector.values import Value, join, minimum
+
+
+@dataclass(frozen=True)
+class Transposition(Kernel):
+    """y[row][i * y_step + j] = x[row][j * x_step + i], in blocks of `tall` j by `wide` i that turn in registers.
+
+    A task is `wide` values of i in one row. The last block on each axis moves back to end on the edge.
+    """
+
+    tall: int
+    wide: int
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        tall, wide = self.tall, self.wide
+
+        @staged
+        def blocks(f: Frame, row: Value, begin: Value, end: Value, band: Value) -> None:
+            x, y = f.x + f.offsets[2 * row], f.y + f.offsets[2 * row + 1]
+            for block in loop(begin, end):
+                i = minimum(block * wide, f.x_length - wide)
+                for start in loop(band, minimum(band + f.band, f.y_length), tall):
+                    j = minimum(start, f.y_length - tall)
+                    vectors = [(x + (j + k) * f.x_step + i).load(wide) for k in range(tall)]
+                    if isinstance(f.y_step, int) and f.y_step == tall:
+                        store_interleaved(y + i * tall, vectors)
+                        continue
+                    turned = join(interleave(vectors))
+                    for k in range(wide):
+                        (y + (i + k) * f.y_step + j).store(turned[k * tall : (k + 1) * tall])
+
+        def transposition(f: Frame) -> None:
+            per_row = (f.x_length + wide - 1) // wide
+            row = f.first // per_row
+            while row * per_row < f.last:
+                begin = f.first - row * per_row if f.first > row * per_row else 0
+                end = f.last - row * per_row if f.last - row * per_row < per_row else per_row
+                # A band of x's rows is read from end to end before the next, so that no cache line is fetched twice.
+                for band in range(0, f.y_length, f.band):
+                    blocks(f, row, begin, end, band)
+                row += 1
+
+        return transposition
+
+
+@dataclass(frozen=True)
+class Gathering(Kernel):
+    """x is [outer, *extents, inner], and each of `count` indices is `depth` coordinates. A task is one outer and index.
+
+    `outer_per_batch` outers in a row share their indices. An index out of range is reported in `status`, and not used.
+    """
+
+    from_end: bool
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        from_end = self.from_end
+
+        @staged
+        def copy(f: Frame, task: Value, position: Value) -> None:
+            for at, width, count in stretches(0, f.inner, 2 * target.vector_bytes // f.x.dtype.itemsize):
+                (f.y + task * f.inner + at).store((f.x + position * f.inner + at).load(width, count), count)
+
+        @staged
+        def coordinate(f: Frame, at: Value) -> Value:
+            index = f.indices[at]
+            return minimum(index, 2**63 - 1) if index.dtype == "uint64" else index
+
+        def gathering(f: Frame) -> None:
+            task, outer = f.first, f.first // f.count
+            while task < f.last:
+                stop = (outer + 1) * f.count if (outer + 1) * f.count < f.last else f.last
+                at = (outer // f.outer_per_batch * f.count + task - outer * f.count) * f.depth
+                while task < stop:
+                    position = outer
+                    for axis in range(f.depth):
+                        given, extent = coordinate(f, at + axis), f.extents[axis]
+                        index = given + extent if from_end and given < 0 else given
+                        if index < 0 or index >= extent:
+                            f.status[0], f.status[1] = f.failure + axis, given
+                            return
+                        position = position * extent + index
+                    copy(f, task, position)
+                    task, at = task + 1, at + f.depth
+                outer += 1
+
+        return gathering

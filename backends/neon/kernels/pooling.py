@@ -1,0 +1,75 @@
+"""Pooling in any layout, and reductions across rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from armlet.backends.neon.kernels.base import Frame, Kernel, staged
+from armlet.backends.neon.kernels.elementwise import fill
+from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.flow import Register, loop, stretches, when
+from armlet.backends.neon.vector.values import COMBINE, Value, identity, minimum
+
+ROWS_AT_ONCE = 12
+"""As many streams as a hardware prefetcher follows."""
+
+
+@dataclass(frozen=True)
+class Pooling(Kernel):
+    """A task is an output row. The input rows of its window are combined into `line`, and then `line` along itself.
+
+    The last three columns of `offsets` are the row's start in x, and its range of `taps`: the offsets of those rows of
+    the window that are not padding. Along the line, channel c of pixel p starts at p * pixel_step + c * channel_step,
+    and has `window` taps, `tap_step` apart.
+    """
+
+    function: str
+    accumulator: str
+    squared: bool
+    """What is combined is the square of x less `zero_point`."""
+    expression: Expression
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        dtype, combine, columns = np.dtype(self.accumulator), COMBINE[self.function], self.expression.columns
+        lanes = target.vector_bytes // dtype.itemsize * (4 if dtype.itemsize > 1 else 2)
+
+        @staged
+        def combine_rows(f: Frame, row: Value) -> None:
+            cursor = Cursor(f, self.expression, row, 0)
+            x, first, last = f.x + cursor.offset(columns - 3), cursor.offset(columns - 2), cursor.offset(columns - 1)
+            line = f.line + f.before
+            for _ in when(first >= last):
+                fill(line, identity(self.function, dtype), f.size, lanes)
+            for group in loop(first, last, ROWS_AT_ONCE):
+                for at, width, count in stretches(0, f.size, lanes):
+                    total = Register(identity(self.function, dtype, width))
+                    for _ in when(group > first):
+                        total.set((line + at).load(width))
+                    for tap in loop(group, minimum(group + ROWS_AT_ONCE, last)):
+                        value = (x + f.taps[tap] + at).load(width, count).to(dtype)
+                        if self.squared:
+                            value = value - f.zero_point.to(dtype)
+                        total.set(combine(total.get(), value * value if self.squared else value))
+                    (line + at).store(total.get())
+            fill(f.line, identity(self.function, dtype), f.before, lanes)
+            fill(line + f.size, identity(self.function, dtype), f.after, lanes)
+
+        @staged
+        def combine_along(f: Frame, row: Value) -> None:
+            for pixel in loop(0, f.width):
+                for channel, width, count in stretches(0, f.channels, min(lanes, 4 * target.lanes)):
+                    start = f.line + pixel * f.pixel_step + channel * f.channel_step
+                    total = Register(start.load_strided(width, f.channel_step))
+                    for tap in loop(1, f.window, unroll=4):
+                        total.set(combine(total.get(), (start + tap * f.tap_step).load_strided(width, f.channel_step)))
+                    cell = Cell(Cursor(f, self.expression, row, channel).at(pixel), total.get())
+                    apply(f, self.expression, [cell], width, count)
+
+        def pooling(f: Frame) -> None:
+            for row in range(f.first, f.last):
+                combine_rows(f, row)
+                combine_along(f, row)
+
+        return pooling

@@ -1,0 +1,1 @@
+"""Running a compiled program: its tables, the threads, and the way in from Python."""

@@ -1,0 +1,122 @@
+"""A program in this process, and the memory for one call of it at a time."""
+
+import ctypes
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from armlet.backends.neon.launch import layout as at
+from armlet.backends.neon.launch.native import load_code
+from armlet.backends.neon.launch.pool import POOL
+from armlet.backends.neon.launch.schedule import Schedule
+from armlet.backends.neon.program import ARENA, FIRST_TENSOR, SCRATCH, SLACK, SLOT_BITS, Program
+from armlet.errors import InputError, in_layer
+from armlet.memory import aligned, allocate
+
+_RUN = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+class LoadedProgram:
+    def __init__(self, program: Program, threads: int, each_phase: bool = False) -> None:
+        self.program = program
+        self.code = load_code(program.code)
+        self._frames = np.array(program.frames)
+        addresses = np.array([constant.ctypes.data for constant in program.constants], np.int64)
+        self._frames[program.relocations[:, 0]] += addresses[program.relocations[:, 1]] << SLOT_BITS
+        self.schedule = Schedule(program, self.code, self._frames.ctypes.data, threads, each_phase)
+        self.run = _RUN(self.code[program.launcher.run])
+        POOL.reserve(self.schedule.lanes - 1, self.code[program.launcher.worker])
+
+
+class Job:
+    def __init__(self, loaded: LoadedProgram) -> None:
+        self.loaded = loaded
+        program, schedule = loaded.program, loaded.schedule
+        count = len(program.inputs) + len(program.outputs)
+        self._arena = allocate(program.arena_bytes + SLACK)
+        self._scratch = [allocate(schedule.scratch_bytes) for _ in range(schedule.lanes)]
+        self._bases = np.zeros((schedule.lanes, (aligned(8 * (FIRST_TENSOR + count)) + at.LINE) // 8), np.int64)
+        self._bases[:, ARENA] = self._arena.ctypes.data
+        self._bases[:, SCRATCH] = [scratch.ctypes.data for scratch in self._scratch]
+        self.tensors = self._bases[0, FIRST_TENSOR : FIRST_TENSOR + count]
+        self.status = self._arena[:16].view(np.int64)
+        self._words = allocate(at.FIRST_LANE + schedule.lanes * at.LANE_BYTES).view(np.int64)
+        self.address = self._words.ctypes.data
+        fields = {
+            at.PHASES: schedule.phases.ctypes.data,
+            at.PHASE_COUNT: len(schedule.phases),
+            at.CHUNKS: schedule.chunks.ctypes.data,
+            at.LANES: schedule.lanes,
+            at.POOL: POOL.address,
+            at.SHARE: loaded.code[program.launcher.share],
+            at.CLOCK: time.CLOCK_MONOTONIC,
+            at.TENSOR_COUNT: count,
+            **{at.FIRST_LANE + i * at.LANE_BYTES + at.BASES: bases.ctypes.data for i, bases in enumerate(self._bases)},
+        }
+        _fill(self._words, fields)
+
+    def run(self, arrays: Sequence[np.ndarray]) -> None:
+        """The inputs and then the outputs, contiguous and as the program describes them."""
+        self.tensors[:] = [array.ctypes.data for array in arrays]
+        self.status[0] = 0
+        self.loaded.run(self.address)
+        if self.status[0]:
+            layer, operator, message = self.loaded.program.failures[self.status[0] - 1]
+            with in_layer(layer, operator):
+                raise InputError(f"{message}, got {self.status[1]}")
+
+    def timed(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+        """Run, and give the seconds from the first phase's start to each phase's start, and to the end."""
+        stamps = np.zeros((len(self.loaded.schedule.phases) + 1, 2), np.int64)
+        self._words[at.TIMES // 8] = stamps.ctypes.data
+        try:
+            self.run(arrays)
+        finally:
+            self._words[at.TIMES // 8] = 0
+        return (stamps - stamps[0]) @ [1, 1e-9]
+
+
+def _fill(words: np.ndarray, fields: dict[int, int]) -> None:
+    words[[offset // 8 for offset in fields]] = list(fields.values())
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
+
+
+_TAKES_ONE_OBJECT = 0x0008
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+
+
+def builtin_function(job: Job, names: Sequence[str]) -> Callable[[Any], Any]:
+    """The job behind `kernels.launcher.Direct`. `names` are those of the program's inputs, and then its outputs."""
+    program = job.loaded.program
+    table = np.zeros((at.FIRST_RECORD + len(names) * at.RECORD_BYTES) // 8, np.int64)
+    fields = {
+        at.RUN: job.loaded.code[program.launcher.run],
+        at.DIRECT_JOB: job.address,
+        at.TENSORS: job.tensors.ctypes.data,
+        at.STATUS: job.status.ctypes.data,
+        at.INPUTS: len(program.inputs),
+        at.OUTPUTS: len(program.outputs),
+        at.DICT_TYPE: id(dict),
+        at.ARRAY_TYPE: id(np.ndarray),
+        at.EMPTY: id(np.empty),
+        at.NONE: id(None),
+        at.HEADER: object.__basicsize__,
+    }
+    referenced: list[object] = [job, table]
+    for position, (name, info) in enumerate(zip(names, program.inputs + program.outputs, strict=True)):
+        record, dtype = at.FIRST_RECORD + position * at.RECORD_BYTES, np.dtype(info.dtype.name)
+        description = dtype if position < len(program.inputs) else (info.shape, dtype)
+        shape = np.array(info.shape, np.int64)
+        fields[record + at.KEY], fields[record + at.DESCRIPTION] = id(name), id(description)
+        fields[record + at.RANK], fields[record + at.SHAPE] = info.rank, shape.ctypes.data
+        referenced += [name, description, shape]
+    _fill(table, fields)
+    definition = _MethodDefinition(b"run", job.loaded.code[program.launcher.direct], _TAKES_ONE_OBJECT, None)
+    return _new_builtin(ctypes.addressof(definition), (table.ctypes.data, definition, referenced), None)

@@ -1,0 +1,48 @@
+"""The process's worker threads. They never run Python, so they hold up neither the GIL nor the interpreter's exit."""
+
+import ctypes
+import os
+import threading
+
+import numpy as np
+
+from armlet.backends.neon.launch import layout as at
+from armlet.memory import allocate
+from armlet.options import usable_cpus
+
+_libc = ctypes.CDLL(None)
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._capacity = (os.cpu_count() or 1) - 1
+        self._words = allocate(at.FIRST_MAILBOX + self._capacity * at.MAILBOX_BYTES).view(np.int64)
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))  # workers read it until the process ends
+        self.address = self._words.ctypes.data
+        self._lock = threading.Lock()
+        self._body = 0
+        os.register_at_fork(after_in_child=self._restart)
+
+    def reserve(self, workers: int, body: int) -> None:
+        """Start workers, if the system allows, until there are this many. They sleep until they are offered work."""
+        with self._lock:
+            self._body = body
+            self._words[at.CPUS // 8] = usable_cpus()
+            for worker in range(self._words[at.WORKERS // 8], min(workers, self._capacity)):
+                mailbox = self.address + at.FIRST_MAILBOX + worker * at.MAILBOX_BYTES
+                _libc.pthread_mutex_init(ctypes.c_void_p(mailbox + at.MUTEX), None)
+                _libc.pthread_cond_init(ctypes.c_void_p(mailbox + at.CONDITION), None)
+                thread = ctypes.byref(ctypes.c_void_p())
+                if _libc.pthread_create(thread, None, ctypes.c_void_p(body), ctypes.c_void_p(mailbox)):
+                    break
+                self._words[at.WORKERS // 8] = worker + 1
+
+    def _restart(self) -> None:
+        """A forked child has none of its parent's threads, and none of its calls in flight."""
+        workers = int(self._words[at.WORKERS // 8])
+        self._words[:] = 0
+        self._lock = threading.Lock()
+        self.reserve(workers, self._body)
+
+
+POOL = Pool()

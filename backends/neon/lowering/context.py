@@ -1,0 +1,128 @@
+"""The state of lowering one graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from armlet.backends.neon.kernels.base import Kernel
+from armlet.backends.neon.lowering.views import Buffer, View
+from armlet.backends.neon.program import SCRATCH, SLACK, Band
+from armlet.backends.neon.targets import Target
+from armlet.graph import Graph, Layer, Tensor
+from armlet.memory import aligned
+from armlet.options import Options
+
+if TYPE_CHECKING:
+    from armlet.backends.neon.lowering.terms import Lazy
+
+
+class Fixed(int):
+    """A field whose value is compiled into the kernel."""
+
+
+Fields = Mapping[str, int | View | np.ndarray]
+STATUS = View(Buffer(16), np.dtype(np.int64), (2,), (1,))
+
+
+class Rows(NamedTuple):
+    """A step that can run in a chain: it writes `output` row by row, from the rows of `source` that `band` names."""
+
+    band: Band
+    output: View
+    source: View
+
+
+@dataclass(eq=False)
+class Call:
+    """A step, before it has code and addresses."""
+
+    kernel: Kernel
+    fields: dict[str, int | View]
+    tasks: int
+    grain: int
+    cycles: int
+    layers: tuple[Layer, ...]
+    rows: Rows | None = None
+    multiply_adds: int = 0
+
+    def buffers(self) -> list[Buffer]:
+        return [value.buffer for value in self.fields.values() if isinstance(value, View)]
+
+
+@dataclass(eq=False)
+class Context:
+    graph: Graph
+    target: Target
+    options: Options
+    calls: list[Call] = field(default_factory=list)
+    views: dict[Tensor, View] = field(default_factory=dict)
+    lazy: dict[Tensor, Lazy] = field(default_factory=dict)
+    """Tensors that exist only as terms, to be computed inside the kernel of their readers."""
+    homes: dict[Tensor, View] = field(default_factory=dict)
+    """Where a tensor should be written to save a copy: in an output, or in its part of a concatenation."""
+    copies: dict[View, View] = field(default_factory=dict)
+    layers: tuple[Layer, ...] = ()
+    """The layers that new calls stand for."""
+    notes: dict[Layer, str] = field(default_factory=dict)
+    failures: list[tuple[str, str, str]] = field(default_factory=list)
+    scratch_bytes: int = 0
+
+    def view(self, tensor: Tensor) -> View:
+        if tensor not in self.views:
+            assert tensor.value is not None
+            self.views[tensor] = View.of(tensor.value)
+        return self.views[tensor]
+
+    def output(self, tensor: Tensor, suits: Callable[[View], bool] = lambda view: view.is_dense) -> View:
+        """Where to write a tensor: its home, if the kernel can, or else a new buffer."""
+        home = self.homes.get(tensor)
+        self.views[tensor] = home if home is not None and suits(home) else View.new(tensor.shape, tensor.dtype)
+        return self.views[tensor]
+
+    def size(self, value: int) -> int:
+        """A size that depends on the input's: compiled in, unless other sizes are to share the code."""
+        return int(value) if self.options.any_size else Fixed(value)
+
+    def scratch(self, *parts: tuple[int, DTypeLike]) -> list[View]:
+        """Memory of each thread's own, for the length of one call: a view for each (count, type)."""
+        views, offset = [], 0
+        for count, dtype in parts:
+            view = View.new((count,), dtype, SCRATCH)
+            views.append(view._replace(offset=offset // view.dtype.itemsize))
+            offset += aligned(view.nbytes + 2 * SLACK)
+        self.scratch_bytes = max(self.scratch_bytes, offset)
+        return views
+
+    def failure(self, messages: Sequence[str]) -> int:
+        """The status that reports the first of these messages. The others' follow it."""
+        layer = self.layers[-1]
+        self.failures += [(layer.name, layer.op.kind, message) for message in messages]
+        return len(self.failures) - len(messages) + 1
+
+    def emit(
+        self,
+        kernel: Kernel,
+        fields: Fields,
+        tasks: int,
+        cycles: float,
+        grain: int = 1,
+        rows: Rows | None = None,
+        multiply_adds: int = 0,
+    ) -> None:
+        members = {name: View.of(value) if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+        if tasks:
+            self.calls.append(Call(kernel, members, tasks, grain, int(cycles), self.layers, rows, multiply_adds))
+
+
+def linear_rows(output: View, source: View, tasks: int) -> Rows | None:
+    """For a step whose image rows each need only the same row of `source`, and whose tasks run through them in order."""
+    count = int(np.prod(output.shape[:-2]))
+    if len(output.shape) < 3 or not source.is_dense or tasks % count or source.size % count:
+        return None
+    needs = (np.arange(count)[:, None] + [0, 1]) * (source.nbytes // count)
+    return Rows(Band(tasks // count, output.nbytes // count, needs), output, source)

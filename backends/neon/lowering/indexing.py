@@ -1,0 +1,39 @@
+"""Gathers."""
+
+import math
+
+import numpy as np
+
+from armlet.backends.neon.kernels.movement import Gathering
+from armlet.backends.neon.lowering.context import STATUS, Context, Fixed
+from armlet.backends.neon.lowering.mapping import dense
+from armlet.backends.neon.lowering.table import lowers, uncomputable
+from armlet.graph import Layer
+from armlet.ops.indexing import Gather, GatherND
+
+
+@lowers(Gather, declines=uncomputable)
+@lowers(GatherND, declines=uncomputable)
+def gather(context: Context, op: Gather | GatherND, layer: Layer) -> None:
+    x, indices = (dense(context, context.view(tensor)) for tensor in layer.inputs)
+    if isinstance(op, Gather):
+        axis, depth, index_shape = op.axis % len(x.shape), 1, indices.shape[op.batch_dims :]
+    else:
+        axis, depth, index_shape = op.batch_dims, indices.shape[-1], indices.shape[op.batch_dims : -1]
+    extents, inner, count = x.shape[axis : axis + depth], math.prod(x.shape[axis + depth :]), math.prod(index_shape)
+    bits = f"u{x.dtype.itemsize}"
+    messages = [f"index out of range: expected one in [{-n if op.from_end else 0}, {n - 1}]" for n in extents]
+    fields = {
+        "x": x.as_type(bits),
+        "y": context.output(layer.outputs[0]).as_type(bits),
+        "indices": indices,
+        "extents": np.array([*extents, 0], np.int64),
+        "depth": Fixed(depth),
+        "inner": Fixed(inner) if inner == 1 or x.buffer.value is not None else context.size(inner),
+        "count": count,
+        "outer_per_batch": math.prod(x.shape[op.batch_dims : axis]),
+        "status": STATUS,
+        "failure": context.failure(messages),
+    }
+    tasks = math.prod(x.shape[:axis]) * count
+    context.emit(Gathering(op.from_end), fields, tasks, tasks * (3 + inner * x.dtype.itemsize / 32))

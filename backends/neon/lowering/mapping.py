@@ -1,0 +1,213 @@
+"""Giving terms to kernels, and the copies that views sometimes need."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from armlet.backends.neon.kernels.elementwise import Map
+from armlet.backends.neon.kernels.movement import Transposition
+from armlet.backends.neon.lowering.context import Context, Fixed, linear_rows
+from armlet.backends.neon.lowering.terms import Epilogue, Lazy, Term, flatten, load, ordered, stored, walk
+from armlet.backends.neon.lowering.views import View, coalesce, dense_strides, offset_table
+from armlet.graph import Tensor
+from armlet.tensor import Shape
+
+# These are a call or a load for each lane, so wide vectors of them are only a lot of code.
+_LANE_BY_LANE = {"sin", "cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "atan2", "pow", "mod", "fmod"}
+_LONGEST_FIXED_ROW = 1024
+
+
+def is_lane_by_lane(term: Term) -> bool:
+    if term.operation == "look_up":
+        return max(term.dtype.itemsize, term.arguments[0].dtype.itemsize) > 1
+    return term.operation in _LANE_BY_LANE or (term.operation in ("div", "floor_div") and term.dtype.kind != "f")
+
+
+def operand(context: Context, tensor: Tensor) -> Lazy:
+    return context.lazy[tensor] if tensor in context.lazy else load(context.view(tensor))
+
+
+def finish(context: Context, tensor: Tensor, value: Lazy) -> None:
+    """Compute a tensor into memory."""
+    term = stored(value, tensor.info)
+    if term.operation == "load" and term.source.shape == tensor.shape:
+        context.views[tensor] = term.source
+    else:
+        compute(context, term, context.output(tensor, lambda view: view.channel_stride == 1))
+
+
+def compute(context: Context, term: Term, output: View) -> None:
+    """By the kernel whose result is in the term, or else by `Map`."""
+    if output.size == 0:
+        return
+    terms = ordered(term)
+    producers = [part for part in terms if part.operation == "result"]
+    if not producers:
+        _map(context, terms, flatten(term, output, lambda view: _readable(context, view, 4)))
+        return
+    (producer,) = producers
+    if not any(map(is_lane_by_lane, terms)):
+        producer.source(flatten(term, output, lambda view: _readable(context, view, 1)))
+        return
+    # It would be repeated for every register of a tile, so the kernel stops short of it.
+    late: set[Term] = set()
+    early: set[Term] = {producer}
+    for part in terms:
+        if not early.isdisjoint(part.arguments) and not is_lane_by_lane(part) and late.isdisjoint(part.arguments):
+            early.update([part] * (not any(map(is_lane_by_lane, ordered(part)))))
+        if part not in early and (not early.isdisjoint(part.arguments) or not late.isdisjoint(part.arguments)):
+            late.add(part)
+    handed = {argument for part in late for argument in part.arguments if argument in early}
+    cut = handed.pop() if len(handed) == 1 else producer
+    rebuilt = {cut: load(temporary(context, cut, output.shape))}
+    for part in terms:
+        if part not in rebuilt:
+            arguments = tuple(rebuilt[x] for x in part.arguments)
+            rebuilt[part] = Term(part.operation, part.dtype, arguments, part.detail, part.source)
+    compute(context, rebuilt[term], output)
+
+
+def temporary(context: Context, term: Term, shape: Sequence[int]) -> View:
+    view = View.new(shape, term.dtype)
+    compute(context, term, view)
+    return view
+
+
+def fold_rows(context: Context, term: Term, output: View, shape: Shape) -> None:
+    """Compute a term that folds the last axis of `shape` away. `output` has an extent of 1 there."""
+    _map(context, ordered(term), flatten(term, output, lambda view: _readable(context, view, 4), shape))
+
+
+def _readable(context: Context, view: View, longest_stride: int) -> View:
+    """The view, or a copy if its channels lie too far apart for vectors."""
+    stride = view.channel_stride
+    return view if stride in (0, 1) or 1 < longest_stride >= abs(stride) else dense(context, view)
+
+
+def dense(context: Context, view: View, slack: bool = False) -> View:
+    """The same elements, contiguous and, if asked, where it is safe to read past them."""
+    if view.is_dense and (view.has_slack or not slack):
+        return view
+    if not slack and (array := view.array()) is not None:
+        return View.of(np.array(array, order="C"))._replace(strides=dense_strides(view.shape))
+    if view not in context.copies:
+        context.copies[view] = View.new(view.shape, view.dtype)
+        copy(context, view, context.copies[view])
+    return context.copies[view]
+
+
+def reshaped(context: Context, view: View, shape: Sequence[int]) -> View:
+    return view.try_reshape(shape) or dense(context, view).reshape(shape)
+
+
+def copy(context: Context, source: View, destination: View) -> None:
+    source = source.broadcast_to(destination.shape)
+    extents, (from_strides, to_strides) = coalesce(source.shape, [source.strides, destination.strides])
+    if 0 in extents or (
+        (source.buffer, source.offset) == (destination.buffer, destination.offset) and from_strides == to_strides
+    ):
+        return
+    # Only the width of an element matters, so that copies of all types share their code.
+    width = min(source.dtype.itemsize, 8)
+    if (parts := source.dtype.itemsize // width) > 1:
+        extents, from_strides, to_strides = (
+            [*extents, parts],
+            *([s * parts for s in x] + [1] for x in (from_strides, to_strides)),
+        )
+    order = sorted(range(len(extents)), key=lambda axis: -abs(to_strides[axis]))
+    source, destination = (
+        View(view.buffer, np.dtype(f"u{width}"), tuple(extents), tuple(strides), view.offset * parts).transpose(order)
+        for view, strides in ((source, from_strides), (destination, to_strides))
+    )
+    # A short contiguous run moves as one wider element.
+    while len(source.shape) > 1 and _widens(source) and _widens(destination):
+        source, destination = _widened(source), _widened(destination)
+    turns = 1 in source.strides[:-1] and destination.channel_stride == 1
+    if turns and source.channel_stride not in (0, 1) and (abs(source.channel_stride) > 4 or source.shape[-1] <= 4):
+        axis = source.strides.index(1)
+        _transpose(context, source.move_axis(axis, -2), destination.move_axis(axis, -2))
+    else:
+        term = load(source)
+        _map(context, [term], flatten(term, destination, lambda view: view))
+
+
+def _widens(view: View) -> bool:
+    run = view.shape[-1]
+    fits = view.strides[-1] == 1 and run * view.dtype.itemsize in (2, 4, 8) and run > 1
+    return fits and all(n % run == 0 for n in (*view.strides[:-1], view.offset))
+
+
+def _widened(view: View) -> View:
+    run = view.shape[-1]
+    dtype, strides = np.dtype(f"u{run * view.dtype.itemsize}"), tuple(s // run for s in view.strides[:-1])
+    return View(view.buffer, dtype, view.shape[:-1], strides, view.offset // run)
+
+
+def _transpose(context: Context, source: View, destination: View) -> None:
+    """The source is contiguous along its last axis but one, and the destination along its last."""
+    *outer, x_length, y_length = source.shape
+    lanes, y_step = context.target.vector_bytes // source.dtype.itemsize, destination.strides[-2]
+    interleaves = y_step == y_length <= 4
+    tall = y_length if interleaves else min(1 << y_length.bit_length() - 1, lanes, 16)
+    wide = min(1 << x_length.bit_length() - 1, lanes, 64 if interleaves else 16)
+    fields: dict[str, int | View | np.ndarray] = {"x": source, "y": destination, "x_length": x_length}
+    fields |= {"offsets": offset_table(outer, [source.strides, destination.strides]), "x_step": source.strides[-1]}
+    fields |= (
+        {"y_length": Fixed(y_length), "y_step": Fixed(y_step)}
+        if interleaves
+        else {"y_length": y_length, "y_step": y_step}
+    )
+    fields["band"] = Fixed(64)
+    context.emit(Transposition(tall, wide), fields, math.prod(outer) * -(-x_length // wide), source.size / 3)
+
+
+def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:
+    output, target = epilogue.views[0], context.target
+    folds = any(term.operation == "fold" for term in terms)
+    source = max(epilogue.views[1:], key=lambda view: view.buffer.nbytes, default=None)
+    if not folds:
+        epilogue = _longest_rows(epilogue, 4 * target.lanes, context.options.any_size)
+    channels = epilogue.views[0].shape[-1]
+    plan = walk(context, epilogue)
+    pixels, fields = plan.rows * plan.width, plan.fields
+    by_channel = not folds and pixels == 1 and (channels > _LONGEST_FIXED_ROW or context.options.any_size)
+    if channels > _LONGEST_FIXED_ROW:
+        fields["channels"] = channels
+    for kept in (term for term in terms if term.operation == "keep"):
+        (fields["kept"],) = context.scratch((channels, kept.dtype))
+    slow = any(map(is_lane_by_lane, terms)) or any(abs(view.channel_stride) > 4 for view in epilogue.views)
+    lanes = min(target.lanes, 8) if slow else min(4 * target.vector_bytes // plan.expression.widest, 128)
+    cycles = pixels * (
+        4 + channels * (2 if slow else (len(terms) + 2) * plan.expression.widest / target.vector_bytes / 2)
+    )
+    rows = linear_rows(output, source, channels) if by_channel and source and source.shape == output.shape else None
+    kernel = Map(plan.expression, lanes, by_channel)
+    context.emit(
+        kernel,
+        fields | {"pixels": pixels},
+        channels if by_channel else pixels,
+        cycles,
+        lanes if by_channel else 1,
+        rows,
+    )
+
+
+def _longest_rows(epilogue: Epilogue, wanted: int, any_size: bool) -> Epilogue:
+    """Merge axes. Where constants with a value for each channel keep the rows short, repeat them for several pixels."""
+    extents, strides = coalesce(epilogue.views[0].shape, [view.strides for view in epilogue.views])
+    if not extents or strides[0][-1] != 1:
+        extents, strides = [*extents, 1], [[*kept, 1] for kept in strides]
+    views = [v._replace(shape=tuple(extents), strides=tuple(s)) for v, s in zip(epilogue.views, strides, strict=True)]
+    *outer, channels = extents
+    if not outer or channels >= wanted or any_size:
+        return epilogue._replace(views=views)
+    together = max(n for n in range(1, 8 * wanted // channels + 1) if outer[-1] % n == 0)
+    shape = (*outer[:-1], outer[-1] // together, together * channels)
+    merged = []
+    for view in views:
+        if view.try_reshape(shape) is None and not any(view.strides[:-1]) and (array := view.array()) is not None:
+            view = View.of(np.broadcast_to(np.tile(array[(0,) * len(outer)], together), shape))
+        merged.append(view.try_reshape(shape))
+    contiguous = [view for view in merged if view and view.channel_stride in (0, 1)]
+    return epilogue._replace(views=contiguous if len(contiguous) == len(views) else views)

@@ -1,0 +1,246 @@
+"""Elementwise work that has not been given to a kernel yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from armlet.backends.neon.kernels.expression import Expression, Node
+from armlet.backends.neon.lowering.context import Context, Fixed
+from armlet.backends.neon.lowering.views import View, coalesce, offset_table
+from armlet.quantization import parameters
+from armlet.tensor import Shape, TensorInfo
+
+F32 = np.dtype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    """A node of an expression. `source` is a load's view, a scalar's value, a look-up's table or a result's `Emit`."""
+
+    operation: str
+    dtype: np.dtype
+    arguments: tuple[Term, ...] = ()
+    detail: tuple[Any, ...] = ()
+    source: Any = None
+
+    def apply(
+        self, operation: str, *others: Term | ArrayLike, dtype: DTypeLike | None = None, detail: Sequence[Any] = ()
+    ) -> Term:
+        """Numbers and arrays among `others` take this term's type."""
+        operands = (x if isinstance(x, Term) else load(View.of(np.asarray(x).astype(self.dtype))) for x in others)
+        return Term(operation, self.dtype if dtype is None else np.dtype(dtype), (self, *operands), tuple(detail))
+
+    def cast(self, dtype: DTypeLike) -> Term:
+        return self if self.dtype == dtype else self.apply("cast", dtype=dtype)
+
+    def reinterpret(self, dtype: DTypeLike) -> Term:
+        return self if self.dtype == dtype else self.apply("reinterpret", dtype=dtype)
+
+    def look_up(self, table: np.ndarray) -> Term:
+        return Term("look_up", table.dtype, (self,), source=table)
+
+    def fold(self, function: str, dtype: DTypeLike | None = None) -> Term:
+        return self.apply("fold", dtype=dtype, detail=[function])
+
+
+def load(view: View) -> Term:
+    """A constant that is the same everywhere is passed in the frame, so that layers which differ in it share code."""
+    array = view.array()
+    if array is not None and array.size and not any(s and n > 1 for n, s in zip(view.shape, view.strides, strict=True)):
+        return Term("scalar", view.dtype, source=np.array(array.flat[0]))
+    return Term("load", view.dtype, source=view)
+
+
+def literal(value: float, dtype: DTypeLike) -> Term:
+    """A number that is compiled in."""
+    return Term("constant", np.dtype(dtype), detail=(float(value).hex() if np.dtype(dtype).kind == "f" else value,))
+
+
+class Epilogue(NamedTuple):
+    """A term as a kernel takes it. The first view is the output, and the others are broadcast to its shape."""
+
+    nodes: tuple[Node, ...]
+    views: list[View]
+    fields: dict[str, int | np.ndarray]
+
+    def rearranged(self, change: Callable[[View], View]) -> Epilogue:
+        return self._replace(views=[change(view) for view in self.views])
+
+
+Emit = Callable[[Epilogue], None]
+
+
+def result(dtype: DTypeLike, emit: Emit) -> Term:
+    """What a kernel has in its registers. `emit` is called once, when everything that follows it is known."""
+    return Term("result", np.dtype(dtype), source=emit)
+
+
+def ordered(root: Term) -> list[Term]:
+    """The term and all that it is made of, each after its arguments."""
+    found: dict[Term, None] = {}
+
+    def visit(term: Term) -> None:
+        if term not in found:
+            for argument in term.arguments:
+                visit(argument)
+            found[term] = None
+
+    visit(root)
+    return list(found)
+
+
+def flatten(root: Term, output: View, prepare: Callable[[View], View], shape: Shape | None = None) -> Epilogue:
+    """`prepare` may put a copy in place of a view that the kernel would read badly."""
+    terms, shape = ordered(root), output.shape if shape is None else shape
+    position = {term: i for i, term in enumerate(terms)}
+    views: list[View] = []
+    fields: dict[str, int | np.ndarray] = {}
+    nodes = []
+    for term in terms:
+        detail = term.detail
+        if term.operation == "load":
+            view = prepare(term.source).broadcast_to(shape)
+            views += [view] * (view not in views)
+            detail = (1 + views.index(view),)
+        elif term.operation == "scalar":
+            detail = (len(fields),)
+            fields[f"scalar{len(fields)}"] = int(term.source.view(f"i{term.dtype.itemsize}"))
+        elif term.operation == "look_up":
+            detail = (len(fields),)
+            fields[f"table{len(fields)}"] = term.source
+        nodes.append(Node(term.operation, term.dtype.name, tuple(position[x] for x in term.arguments), detail))
+    return Epilogue(tuple(nodes), [output.broadcast_to(shape), *views], fields)
+
+
+class Walk(NamedTuple):
+    expression: Expression
+    fields: dict[str, int | View | np.ndarray]
+    rows: int
+    width: int
+    steps: list[int]
+    """Between pixels, for each of the kernel's own operands."""
+
+
+def walk(
+    context: Context,
+    epilogue: Epilogue,
+    own_strides: Sequence[Sequence[int]] = (),
+    own_columns: np.ndarray | None = None,
+    keep_rows: bool = False,
+    known_channels: bool = False,
+) -> Walk:
+    """The frame for walking an epilogue's last axis as channels, and the others as rows of pixels.
+
+    The kernel's own operands join the table of offsets, by their strides or as ready columns. Axes are merged where
+    they can be, unless the kernel needs to `keep_rows` as they are.
+    """
+    views = epilogue.views
+    *extents, channels = views[0].shape
+    strides = [*(list(view.strides[:-1]) for view in views), *map(list, own_strides)]
+    if not keep_rows:
+        extents, strides = coalesce(extents, strides)
+    if not extents:
+        extents, strides = [1], [[0] for _ in strides]
+    table = offset_table(extents[:-1], strides)
+    if own_columns is not None:
+        table = np.column_stack([table, own_columns])
+    fields: dict[str, int | View | np.ndarray] = {**epilogue.fields, "width": extents[-1]}
+    fields["channels"] = Fixed(channels) if known_channels else context.size(channels)
+    columns = table.shape[1] if len(table) > 1 or own_columns is not None else 0
+    if columns:
+        fields["offsets"] = table
+    for i, view in enumerate(views):
+        step, stride = strides[i][-1], view.channel_stride
+        fields[f"at{i}"] = view
+        # Short steps become the offsets of instructions. Long ones would only make more kernels to compile.
+        known = step == 0 or (step == channels and isinstance(fields["channels"], Fixed))
+        fields[f"step{i}"] = Fixed(step) if known else context.size(step) if abs(step) <= 4096 else step
+        fields[f"stride{i}"] = Fixed(stride) if abs(stride) <= 4 else stride
+    expression = Expression(epilogue.nodes, len(views), columns)
+    return Walk(expression, fields, len(table), extents[-1], [own[-1] for own in strides[len(views) :]])
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A quantised value before it is rounded: a float32 count of steps from the zero point, and the stored range.
+
+    Clamping and rounding it as a float gives the same number as storing and loading it would, for less.
+    """
+
+    term: Term
+    low: int
+    high: int
+    bounded: bool
+    """It is never NaN, and below 2**30."""
+
+    def clamped(self, low: int, high: int) -> Steps:
+        return replace(self, low=min(max(self.low, low), high), high=min(max(self.high, low), high))
+
+
+Lazy = Term | Steps
+
+
+def steps(term: Term, info: TensorInfo, bound: float = np.inf) -> Steps:
+    limits = np.iinfo(info.dtype)
+    return Steps(term, limits.min, limits.max, bool(bound < 2**30))
+
+
+def stored(value: Lazy, info: TensorInfo) -> Term:
+    """The elements as memory holds them."""
+    if isinstance(value, Term):
+        return value
+    limits, zero_point = np.iinfo(info.dtype), info.zero_point
+    zero = [load(View.of(np.array(zero_point, np.int32)))] if zero_point else []
+    term = value.term.apply("encode", *zero, dtype=info.dtype, detail=[value.bounded])
+    term = term.apply("at_least", value.low) if value.low > limits.min else term
+    return term.apply("at_most", value.high) if value.high < limits.max else term
+
+
+def centered(value: Lazy, info: TensorInfo) -> Term:
+    """A quantised value less its zero point, as float32."""
+    if isinstance(value, Term):
+        zero_points = parameters(info)[1]
+        return (value.cast(np.int32).apply("sub", zero_points) if zero_points.any() else value).cast(F32)
+    term = value.term if value.bounded else value.term.apply("without_nan")
+    term = term.apply("at_least", value.low - info.zero_point).apply("at_most", value.high - info.zero_point)
+    return term.apply("round_to_even")
+
+
+def to_real(value: Lazy, info: TensorInfo) -> Term:
+    """As the reference computes on it: quantised and float16 tensors as float32."""
+    if info.quantization:
+        return centered(value, info).apply("mul", parameters(info)[0])
+    assert isinstance(value, Term)
+    return value.cast(F32) if value.dtype == np.float16 else value
+
+
+def from_steps(term: Term, info: TensorInfo, bound: float = np.inf) -> Lazy:
+    """An output from its unrounded steps, or from its values if it is not quantised."""
+    if not info.quantization:
+        return term.cast(info.dtype)
+    term = term.cast(F32)
+    if info.quantization.axis is None:
+        return steps(term, info, bound)
+    rounded = term.apply("without_nan").apply("clip", detail=[-(2.0**17), 2.0**17]).apply("round_to_even")
+    return rounded.apply("add", parameters(info)[1]).apply("encode", dtype=info.dtype, detail=[True])
+
+
+def from_real(term: Term, info: TensorInfo, bound: float = np.inf) -> Lazy:
+    """`armlet.quantization.requantize`. `bound` is on the size of the real values."""
+    if not info.quantization:
+        return term.cast(info.dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        reciprocal = np.float32(1) / parameters(info)[0]
+        return from_steps(term.cast(F32).apply("mul", reciprocal), info, bound * float(reciprocal.max()))
+
+
+def rescale(total: Term, factor: np.ndarray, info: TensorInfo, bound: float = np.inf) -> Lazy:
+    """`armlet.quantization.rescale`. `bound` is on the size of the total."""
+    if not info.is_real:
+        return total.cast(info.dtype)
+    return from_steps(total.cast(F32).apply("mul", factor), info, bound * float(np.max(factor, initial=0)))

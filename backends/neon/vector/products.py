@@ -1,0 +1,110 @@
+"""The multiply-accumulate instructions, behind one interface, so that one kernel serves every type and target."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.memory import Pointer
+from armlet.backends.neon.vector.values import I32, I64, Value, call, fma, shuffle, splat, target
+
+
+class Arithmetic(NamedTuple):
+    """Each lane of an accumulator gains the sum of `group` products of consecutive inputs and weights."""
+
+    inputs: str
+    weights: str
+    accumulator: str
+    group: int = 1
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.group == 8
+
+    def lanes(self, target: Target) -> int:
+        return target.vector_bytes // np.dtype(self.accumulator).itemsize
+
+
+def plain(dtype: str) -> Arithmetic:
+    return Arithmetic(dtype, dtype, dtype)
+
+
+def of_bytes(target: Target) -> Arithmetic:
+    """sdot or vpdpbusd."""
+    return Arithmetic(target.dot_input, "int8", "int32", 4)
+
+
+def of_byte_matrices() -> Arithmetic:
+    """smmla."""
+    return Arithmetic("int8", "int8", "int32", 8)
+
+
+def of_halves(target: Target) -> Arithmetic:
+    """smlal or pmaddwd. Neither saturates, whatever the weights."""
+    return Arithmetic("int16", "int16", "int32", 2 if target.family == "x86" else 1)
+
+
+def multiply_add(total: Value, x: Value, weights: Value) -> Value:
+    """`total` plus the products of two vectors, summed over as many neighbours as it takes to match its lanes."""
+    group, bits = x.lanes // total.lanes, total.lanes * 32
+    if group == 1:
+        return fma(x.to(total.dtype), weights.to(total.dtype), total)
+    if group == 2:
+        name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
+        return total + total.like(call(name, total.ir.type, x.ir, weights.ir))
+    name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target().family == "arm" else f"llvm.x86.avx512.vpdpbusd.{bits}"
+    return total.like(call(name, total.ir.type, total.ir, x.ir, weights.ir))
+
+
+def load_weights(arithmetic: Arithmetic, weights: Pointer, vectors: int) -> list[Value]:
+    """One group of weights for each lane of `vectors` accumulators."""
+    size = arithmetic.lanes(target()) * arithmetic.group
+    pair = 2 if size * weights.dtype.itemsize < target().vector_bytes else 1  # smlal and smlal2 share a register
+    loaded = [(weights + at * size).load(min(pair, vectors - at) * size) for at in range(0, vectors, pair)]
+    return [loaded[v // pair][v % pair * size : (v % pair + 1) * size] for v in range(vectors)]
+
+
+def groups_per_load(arithmetic: Arithmetic, target: Target) -> int:
+    """Neon multiplies by any lane of a register, so one load of inputs serves several groups. x86 broadcasts each."""
+    return 16 // (np.dtype(arithmetic.inputs).itemsize * arithmetic.group) if target.family == "arm" else 1
+
+
+def outer_products(
+    arithmetic: Arithmetic, tile: list[list[Value]], inputs: Sequence[Pointer], weights: Sequence[Pointer]
+) -> None:
+    """tile[i][v] += inputs[i] times vector v of the weights, over one group of inputs for each pointer in `weights`."""
+    if arithmetic.is_matrix:
+        return _matrix_products(tile, inputs, weights)
+    lanes, vectors, per_load = tile[0][0].lanes, len(tile[0]), groups_per_load(arithmetic, target())
+    words = [x.as_type(I32) if arithmetic.group > 1 else x for x in inputs]
+    for group, place in enumerate(weights):
+        if per_load > 1 and group % per_load == 0:
+            held = [(x + group).load(per_load, len(weights) - group) for x in words]
+        loaded = load_weights(arithmetic, place, vectors)
+        for i, row in enumerate(tile):
+            x = shuffle(held[i], [group % per_load] * lanes) if per_load > 1 else splat(words[i][group], lanes)
+            x = x.bits_as(arithmetic.inputs)
+            row[:] = [multiply_add(total, x, w) for total, w in zip(row, loaded, strict=True)]
+
+
+def swap_matrix_layout(tile: list[list[Value]]) -> list[list[Value]]:
+    """smmla holds two pixels by two channels in a register. This goes to that layout, and back."""
+    return [
+        [shuffle(a, half, b) for a, b in zip(upper, lower, strict=True)]
+        for upper, lower in zip(tile[::2], tile[1::2], strict=True)
+        for half in ((0, 1, 4, 5), (2, 3, 6, 7))
+    ]
+
+
+def _matrix_products(tile: list[list[Value]], inputs: Sequence[Pointer], weights: Sequence[Pointer]) -> None:
+    for group, place in enumerate(weights):
+        if group % 2 == 0:
+            held = [(x.as_type(I64) + group).load(2, len(weights) - group) for x in inputs]
+        pairs = [shuffle(a, (group % 2, 2 + group % 2), b) for a, b in zip(held[::2], held[1::2], strict=True)]
+        for v in range(len(tile[0])):
+            for half in range(2):
+                w = (place + 16 * (2 * v + half)).load(16)
+                for row, x in zip(tile[half::2], pairs, strict=True):
+                    operands = (row[v].ir, x.bits_as("int8").ir, w.ir)
+                    row[v] = row[v].like(call("llvm.aarch64.neon.smmla.v4i32.v16i8", row[v].ir.type, *operands))

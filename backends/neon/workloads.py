@@ -1,0 +1,100 @@
+"""The neon backend's workloads and their factory."""
+
+import time
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from armlet import ops
+from armlet.backends.neon.detection import host
+from armlet.backends.neon.launch.job import Job, LoadedProgram, builtin_function
+from armlet.backends.neon.program import Program
+from armlet.backends.neon.targets import TARGETS
+from armlet.errors import OptionError
+from armlet.graph import Graph
+from armlet.profiling import Event
+from armlet.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload, WorkloadFactory
+
+
+class NeonWorkloadFactory(WorkloadFactory):
+    def build(self, descriptor: QueueDescriptor) -> Workload:
+        threads = self.options.thread_count
+        if isinstance(descriptor.op, Program):
+            return ProgramWorkload(descriptor, descriptor.op, descriptor.inputs, threads)
+        if not descriptor.op.reads_data:
+            return HandleWorkload(descriptor)
+        layer = descriptor.as_layer()
+        variable = {x: handle for x, handle in zip(layer.inputs, descriptor.inputs, strict=True) if x.value is None}
+        inputs, outputs = ({str(i): x for i, x in enumerate(side)} for side in (variable, layer.outputs))
+        program = self.backend.precompile(Graph(inputs, outputs, [layer]), self.options)
+        assert isinstance(program, Program)
+        return ProgramWorkload(descriptor, program, list(variable.values()), threads)
+
+
+class HandleWorkload(Workload):
+    """Rank and Shape, whose answer is in the input's tensor handle."""
+
+    def execute_async(self, working_memory: WorkingMemory) -> None:
+        (source,), (output,) = self.descriptor.inputs, self.descriptor.outputs
+        answer = source.info.rank if isinstance(self.descriptor.op, ops.Rank) else source.info.shape
+        working_memory.write(output, np.array(answer))
+
+
+class ProgramWorkload(Workload):
+    """Any number of layers as one native call."""
+
+    def __init__(
+        self, descriptor: QueueDescriptor, program: Program, inputs: Sequence[TensorHandle], threads: int
+    ) -> None:
+        super().__init__(descriptor)
+        target = TARGETS[program.target]
+        if not host().runs(target):
+            raise OptionError(
+                f"this CPU ({host().cpu}) cannot run the target {target.name}: its own is {host().target.name}"
+            )
+        self.program, self._inputs, self._threads = program, inputs, threads
+        self._loaded = LoadedProgram(program, threads)
+
+    @cached_property
+    def _loaded_for_timing(self) -> LoadedProgram:
+        return LoadedProgram(self.program, self._threads, each_phase=True)
+
+    def execute_async(self, working_memory: WorkingMemory) -> None:
+        self._run(working_memory, timed=False)
+
+    def profile(self, working_memory: WorkingMemory, backend: str) -> list[Event]:
+        start = time.perf_counter()
+        stamps = self._run(working_memory, timed=True).tolist()
+        return [
+            Event(phase.title, phase.layers, backend, start + begin, end - begin, phase.multiply_adds)
+            for phase, begin, end in zip(self.program.phases, stamps, stamps[1:], strict=False)
+        ]
+
+    def _run(self, memory: WorkingMemory, timed: bool) -> Any:
+        loaded = self._loaded_for_timing if timed else self._loaded
+        job = memory.scratch.get(self)
+        if job is None or job.loaded is not loaded:
+            job = memory.scratch[self] = Job(loaded)
+        inputs = [handle.checked(memory[handle]) for handle in self._inputs]
+        arrays = [x if _is_plain(x) else x.copy() for x in inputs]
+        outputs = [handle.checked(memory.output(handle)) for handle in self.descriptor.outputs]
+        for output in outputs:
+            # Kernels write some elements twice, and read their inputs in between.
+            in_place = _is_plain(output) and not any(np.may_share_memory(output, x) for x in arrays)
+            arrays.append(output if in_place else np.empty(output.shape, output.dtype))
+        result = job.timed(arrays) if timed else job.run(arrays)
+        for output, written in zip(outputs, arrays[len(inputs) :], strict=True):
+            if written is not output:
+                output[...] = written
+        return result
+
+    def direct_call(self, inputs: Sequence[str], outputs: Sequence[str]) -> DirectCall | None:
+        if len(inputs) != len(self._inputs):
+            return None
+        return builtin_function(Job(self._loaded), [*inputs, *outputs])
+
+
+def _is_plain(array: np.ndarray) -> bool:
+    return array.flags.c_contiguous and array.flags.aligned

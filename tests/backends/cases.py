@@ -1,0 +1,255 @@
+"""Seeded single layers for each neon kernel, at sizes below, at and above the edges of its tiles."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from armlet import Quantization, TensorHandle, TensorInfo, ops
+from armlet.ops.elementwise import FUNCTIONS
+
+# Vectors have 4, 8 or 16 lanes, and tiles have up to 8 of them and up to 14 pixels.
+EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 47, 48, 49, 63, 64, 65, 127, 128, 129]
+PIXELS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15, 17, 29]
+REAL = ["float32", "float32", "int8", "uint8", "int16", "float16"]
+PLAIN = ["float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64", "uint32", "bool"]
+
+
+class Case(NamedTuple):
+    op: object
+    inputs: list
+    like: TensorInfo | None = None
+
+
+class Draw:
+    def __init__(self, rng):
+        self.rng = rng
+
+    def one(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def chance(self, probability=0.5):
+        return bool(self.rng.random() < probability)
+
+    def number(self, low, high):
+        return int(self.rng.integers(low, high, endpoint=True))
+
+    def shape(self, rank):
+        shape = [self.number(1, 4) for _ in range(rank)]
+        for axis in self.rng.permutation(rank)[:2]:
+            shape[axis] = self.one(*EDGES)
+        return tuple(shape)
+
+    def array(self, shape, dtype, special=False):
+        dtype = np.dtype(dtype)
+        if dtype.kind != "f":
+            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+            return self.rng.integers(low, high, shape, dtype, endpoint=True)
+        values = np.array(self.rng.normal(0, 1, shape), dtype)
+        if special and values.size:
+            values.flat[self.rng.integers(values.size, size=3)] = self.rng.choice([np.nan, np.inf, -np.inf, 0, 90], 3)
+        return values
+
+    def quantization(self, dtype, size=4.0):
+        dtype = np.dtype(dtype)
+        if dtype.kind == "f":
+            return None
+        limits = np.iinfo(dtype)
+        zero_point = 0 if dtype.itemsize > 1 else self.one(limits.min, self.number(limits.min, limits.max))
+        return Quantization(self.rng.uniform(0.5, 2) * size / 256**dtype.itemsize, zero_point)
+
+    def like(self, dtype, size=4.0):
+        return TensorInfo((), dtype, self.quantization(dtype, size))
+
+    def real(self, shape, dtype, special=False):
+        return TensorHandle.wrap(self.array(shape, dtype, special), self.quantization(dtype))
+
+    def plain(self, shape, dtype, special=False):
+        return TensorHandle.wrap(self.array(shape, dtype, special))
+
+    def product(self, op, x_shape, weights_shape, axis, depth, constant=True):
+        """Weights use their type's whole range, which a saturating multiply would get wrong."""
+        dtype, channels = self.one(*REAL), weights_shape[axis]
+        x, bias_type, quantization = self.real(x_shape, dtype), dtype, None
+        if "int" in dtype:
+            dtype, bias_type = ("uint8" if dtype == "uint8" else "int8"), "int32"
+            quantization = Quantization(self.rng.uniform(0.002, 0.01, channels), 0, axis)
+            if dtype == "uint8":
+                zero_points = self.one(self.number(0, 255), 128, 0, self.rng.integers(0, 255, channels))
+                quantization = Quantization(quantization.scales, zero_points, axis)
+        weights = TensorHandle.wrap(self.array(weights_shape, dtype), quantization, constant)
+        bias = (self.rng.normal(0, 3000 if quantization else 1, channels)).astype(bias_type)
+        inputs = [x, weights] + [TensorHandle.wrap(bias, constant=self.chance(0.9))] * self.chance(0.8)
+        output = self.one(*[x.info.dtype] * 4, "float32", "int8") if quantization else dtype
+        return Case(op, inputs, self.like(output, 4 * depth**0.5))
+
+    def window(self, rank, largest=3):
+        """Spatial sizes, a window that fits them, and the fields that Conv and Pool share."""
+        window = tuple(self.number(1, largest) for _ in range(rank))
+        dilations = tuple(self.one(1, 1, 1, 2) for _ in range(rank))
+        sizes = [(k - 1) * d + self.number(1, 5) for k, d in zip(window, dilations, strict=True)]
+        sizes[-1] += self.one(*PIXELS) - 1
+        pads = tuple((self.number(0, 3), self.number(0, 3)) for _ in range(rank))
+        strides = tuple(self.one(1, 1, 2, 3) for _ in range(rank))
+        return sizes, window, {"strides": strides, "dilations": dilations, "padding": self.one("same", "valid", pads)}
+
+
+def matmul(d):
+    rows, depth, columns = d.one(*PIXELS), d.one(*EDGES, 2100), d.one(*EDGES)
+    left, right = d.one(((), ()), ((2,), ()), ((3,), (3,)), ((2, 1), (3,)))
+    shape = (*right, depth, columns)
+    return d.product(ops.MatMul(), (*left, rows, depth), shape, len(shape) - 1, depth, d.chance(0.75))
+
+
+def conv(d, padding=None):
+    sizes, window, fields = d.window(d.one(1, 2, 2, 2, 3))
+    groups, depth, filters = d.one(1, 1, 1, 2, 3), d.one(*EDGES[:14]), d.one(*EDGES[:21])
+    op = ops.Conv(groups=groups, **fields | ({"padding": padding * len(sizes)} if padding else {}))
+    x = (d.number(1, 2), *sizes, groups * depth)
+    return d.product(op, x, (groups * filters, *window, depth), 0, depth * np.prod(window), d.chance(0.85))
+
+
+def depthwise(d):
+    sizes, window, fields = d.window(d.one(1, 2, 2, 2), largest=d.one(3, 5))
+    channels = d.one(*EDGES[1:])
+    filters = (channels * d.one(1, 1, 1, 2), *window, 1)
+    return d.product(
+        ops.Conv(groups=channels, **fields), (d.number(1, 2), *sizes, channels), filters, 0, np.prod(window)
+    )
+
+
+def pool(d):
+    sizes, window, fields = d.window(d.one(1, 2, 3, 3))
+    first, channels, dtype = d.chance(), d.one(*EDGES[:21]), d.one(*REAL)
+    fields |= {"ceil": d.chance(), "count_padding": d.chance(), "channels_first": first}
+    op = ops.Pool(d.one("max", "average", "l2"), window if d.chance(0.85) else (), **fields)
+    x = d.real((2, channels, *sizes) if first else (2, *sizes, channels), dtype, special=d.chance(0.3))
+    return Case(op, [x], d.like(dtype) if d.chance() else None)
+
+
+def reduce(d):
+    shape, dtype = d.shape(d.number(1, 4)), d.one(*REAL, "int32")
+    axes = tuple(int(axis) for axis in d.rng.permutation(len(shape))[: d.number(1, len(shape))])
+    op = ops.Reduce(d.one("sum", "mean", "max", "min"), axes, d.chance())
+    if dtype == "int32":
+        return Case(op, [d.plain(shape, dtype)])
+    return Case(op, [d.real(shape, dtype, special=d.chance(0.3))], d.like(dtype) if d.chance() else None)
+
+
+def elementwise(d):
+    name = d.one(*sorted(FUNCTIONS))
+    function, shape = FUNCTIONS[name], d.shape(d.number(0, 4))
+    quantized = "f" in function.kinds and d.chance(0.35)
+    dtype = (
+        d.one("int8", "uint8", "int16")
+        if quantized
+        else d.one(*(t for t in PLAIN if np.dtype(t).kind in function.kinds))
+    )
+    shapes = [shape] + [[n if d.chance(0.7) else 1 for n in shape[d.number(0, len(shape)) :]] for _ in range(2)]
+    inputs = [(d.real if quantized else d.plain)(s, dtype, special=True) for s in shapes[: function.operands]]
+    inputs = inputs[:: d.one(1, -1)]
+    inputs[-1].constant = len(inputs) > 1 and d.chance()
+    if name == "where":
+        inputs[0] = d.plain(shape, bool)
+    parameters = {"clip": (d.one(-1, 0, -np.inf), d.one(1, 6))}.get(name, (0.25, 0.5)[: function.parameters])
+    like = d.like(dtype) if quantized and not function.gives_bool and d.chance(0.8) else None
+    return Case(ops.Elementwise(name, parameters), inputs, like)
+
+
+def convert(d):
+    shape, dtype = d.shape(d.number(1, 3)), d.one("int8", "uint8", "int16")
+    quantization = d.quantization(dtype)
+    if d.chance(0.3):
+        axis = d.number(0, len(shape) - 1)
+        quantization = Quantization(d.rng.uniform(0.01, 0.1, shape[axis]), d.rng.integers(0, 99, shape[axis]), axis)
+    return d.one(
+        Case(ops.Quantize(dtype, quantization), [d.real(shape, d.one(*REAL), special=True)]),
+        Case(ops.Dequantize(), [TensorHandle.wrap(d.array(shape, dtype), quantization)]),
+        Case(ops.Cast(d.one(*PLAIN)), [d.plain(shape, d.one(*PLAIN), special=True)]),
+    )
+
+
+def normalize(d):
+    shape, dtype = d.shape(d.number(1, 3)), d.one(*REAL)
+    if "float" in dtype and d.chance(0.4):
+        return Case(ops.Normalize(center=d.chance()), [d.real(shape, dtype)])
+    op = ops.Softmax(d.number(-1, len(shape) - 1), d.one(1.0, 0.5), log=d.chance(0.25))
+    return Case(op, [d.real(shape, dtype, special=d.chance(0.3))], d.like(dtype, 8 if op.log else 1))
+
+
+def move(d):
+    shape, dtype = d.shape(d.number(1, 4)), d.one(*PLAIN)
+    x, axis = d.plain(shape, dtype), d.number(0, len(shape) - 1)
+    bounds = [tuple(d.number(-n - 2, n + 2) for n in shape) for _ in range(2)]
+    masks = (d.number(0, 15), d.number(0, 15))
+    other = d.plain((*shape[:axis], d.one(*EDGES[:9]), *shape[axis + 1 :]), dtype)
+    mode = d.one("constant", "reflect", "symmetric", "edge", "wrap")
+    return d.one(
+        Case(ops.StridedSlice(*bounds, tuple(d.one(1, 1, -1, 2, -2, 3, 7) for _ in shape), *masks), [x]),
+        Case(ops.StridedSlice(*bounds, tuple(d.one(1, -1, 2, -3, 4) for _ in shape), 15, 15), [x]),
+        Case(ops.Concat(axis), [x, other, x]),
+        Case(ops.Pad(tuple((d.number(0, 5), d.number(0, 3)) for _ in shape), mode, 1), [x]),
+        Case(ops.BroadcastTo((3, *(n if n > 1 else 5 for n in shape))), [x]),
+    )
+
+
+def transpose(d):
+    shape = d.shape(d.number(2, 5))
+    return Case(ops.Transpose(tuple(map(int, d.rng.permutation(len(shape))))), [d.plain(shape, d.one(*PLAIN))])
+
+
+def arg_min_max(d, inner):
+    shape = (d.number(1, 3), d.one(*EDGES, 1024, 5000), *([] if inner else [d.one(*EDGES[1:], 2100)]))
+    x = d.plain(shape[:1] + (min(shape[1], 129),) + shape[2:] if shape[2:] else shape, d.one(*PLAIN), d.chance(0.4))
+    if d.chance():  # many ties
+        x.array[...] = x.array > 0
+    return Case(ops.ArgMinMax(d.one("max", "min"), 1, d.one("int32", "int64"), d.chance()), [x])
+
+
+def gather(d):
+    shape = d.shape(3)
+    x, batch = d.plain(shape, d.one(*PLAIN)), d.number(0, 1)
+    if d.chance():
+        axis = d.number(batch, 2)
+        indices = d.rng.integers(-shape[axis], shape[axis], (*shape[:batch], 5, 2), d.one(np.int32, np.int64))
+        return Case(ops.Gather(axis, batch), [x, TensorHandle.wrap(indices)])
+    extents = shape[batch : batch + d.number(1, 2)]
+    indices = d.rng.integers(0, extents, (*shape[:batch], 7, len(extents)))
+    return Case(ops.GatherND(batch), [x, TensorHandle.wrap(indices)])
+
+
+def resample(d):
+    shape, dtype = d.shape(4), d.one(*REAL)
+    axes = d.one((1, 2), (1, 2), (2, 3), (1,), (0, 2), (1, 2, 3))
+    sizes = [(d.one(*PIXELS), d.one(1, 2, 2, 4, 5)) for _ in axes]
+    indices = tuple(d.rng.integers(0, shape[axis], size) for axis, size in zip(axes, sizes, strict=True))
+    weights = tuple(d.rng.uniform(0, 2 / size[1], size).astype(np.float32) for size in sizes)
+    return Case(ops.Resample(axes, indices, weights), [d.real(shape, dtype)], d.like(dtype))
+
+
+def rfft(d):
+    return Case(ops.Rfft(), [d.plain((d.number(1, 7), d.one(1, 2, 13, 64, 100, 512)), "float32")])
+
+
+def detection(d):
+    count, classes = d.one(1, 17, 200), d.one(1, 3, 20)
+    scores = np.round(d.rng.uniform(0, 1, (1, count, classes + d.number(0, 1))), 1).astype(np.float32)
+    anchors = d.rng.uniform(0.2, 0.6, (count, 4)).astype(np.float32)
+    limits = {"max_classes_per_detection": d.one(1, 1, 4), "detections_per_class": 3, "use_regular_nms": d.chance()}
+    op = ops.DetectionPostProcess(d.one(1, 10), classes, d.one(0.0, 0.75), **limits)
+    return Case(op, [d.plain((1, count, 4), "float32"), TensorHandle.wrap(scores), TensorHandle.wrap(anchors)])
+
+
+# By the name of the kernel that they must reach.
+CASES = {
+    "Gemm": [matmul, conv, rfft],
+    "PadRows": [lambda d: conv(d, padding=((1, 2),))],
+    "Depthwise": [depthwise],
+    "Pooling": [pool],
+    "Map": [elementwise, convert, normalize, move, reduce],
+    "Transposition": [transpose],
+    "ArgAlongRows": [lambda d: arg_min_max(d, inner=True)],
+    "ArgAcrossRows": [lambda d: arg_min_max(d, inner=False)],
+    "Gathering": [gather],
+    "Interpolate": [resample],
+    "Suppression": [detection],
+}

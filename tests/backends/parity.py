@@ -1,0 +1,118 @@
+"""Giving one queue descriptor to both factories, with every buffer that neon touches against a guard page.
+
+`python -m tests.backends.parity COUNT [FIRST_SEED [TARGET [KERNEL]]]` runs more cases than the tests do.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import mmap
+import sys
+from unittest import mock
+
+import numpy as np
+
+from armlet import Options, QueueDescriptor, TensorHandle, WorkingMemory, get_backend
+from armlet.backends.neon import workloads
+from armlet.backends.neon.launch import job, schedule
+from tests.backends.cases import CASES, Draw
+
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def guarded_bytes(nbytes, at_end=True):
+    """Memory that ends, or starts, where a page that may not be touched does."""
+    page = mmap.PAGESIZE
+    usable = -(-nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, usable + 2 * page), np.uint8)
+    for offset in (0, page + usable):
+        assert _mprotect(memory.ctypes.data + offset, page, 0) == 0
+    start = page + (usable - nbytes) * at_end
+    return memory[start : start + nbytes]
+
+
+def guarded(array, at_end):
+    copy = guarded_bytes(array.nbytes, at_end).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+@contextlib.contextmanager
+def guard_pages(at_end):
+    """Guards for weights, the arena and scratch memory. The smallest step is also shared between threads."""
+
+    def load(program, *arguments):
+        constants = tuple(guarded(constant, at_end) for constant in program.constants)
+        return job.LoadedProgram(dataclasses.replace(program, constants=constants), *arguments)
+
+    with (
+        mock.patch.object(job, "allocate", lambda nbytes: guarded_bytes(-(-nbytes // 8) * 8, at_end)),
+        mock.patch.object(workloads, "LoadedProgram", load),
+        mock.patch.object(schedule, "CYCLES_PER_LANE", 1),
+    ):
+        yield
+
+
+def assert_same(got, want, scale=1.0):
+    """Integers are the same bytes. Floats agree to rounding, relative to the largest, and in every NaN and infinity."""
+    if want.dtype.kind != "f":
+        np.testing.assert_array_equal(got, want, strict=True)
+        return
+    rounding = max(8 * np.finfo(want.dtype).eps, 1e-6) if want.dtype != np.float16 else 2e-3
+    largest = float(np.abs(want[np.isfinite(want)]).max(initial=0))
+    np.testing.assert_allclose(got, want, rtol=2 * rounding, atol=rounding * scale * min(largest, 100), strict=True)
+
+
+def check(generate, rng, target):
+    """Run one case on both backends, and give the names of the kernels that neon used."""
+    draw = Draw(rng)
+    case = generate(draw)
+    outputs = [TensorHandle(info) for info in case.op.output_infos([x.info for x in case.inputs], case.like)]
+    descriptor = QueueDescriptor(case.op, case.inputs, outputs)
+    if not get_backend("neon").supports(descriptor.as_layer()):
+        return set()
+    get_backend("ref").create_workload_factory().create_workload(descriptor).execute()
+    options, at_end = Options(target=target, threads=draw.number(1, 3), any_size=draw.chance(0.3)), draw.chance(0.8)
+    arrays = {x: guarded(x.array, at_end) for x in case.inputs}
+    memory = WorkingMemory(arrays | {x: guarded(draw.array(x.info.shape, x.info.dtype), at_end) for x in outputs})
+    try:
+        with guard_pages(at_end):
+            workload = get_backend("neon").create_workload_factory(options).create_workload(descriptor)
+            workload.execute_async(memory)
+        for output in outputs:
+            assert_same(memory[output], output.array, scale=2)
+    except Exception as error:
+        error.add_note(
+            f"{case.op} on {[str(x.info) for x in case.inputs]} to {outputs[0].info}, {options.target} {options.threads=} {options.any_size=}"
+        )
+        raise
+    return {name for phase in workload.program.phases for name in phase.title.split("+")}
+
+
+def main(count, first="0", target="", kernel=""):
+    import faulthandler
+    import traceback
+
+    faulthandler.enable()
+    failures = 0
+    for name, generators in CASES.items():
+        for generate in generators if kernel in (name, "") else ():
+            for seed in range(int(first), int(first) + int(count)):
+                try:
+                    check(generate, np.random.default_rng(seed), target or None)
+                except Exception as error:
+                    failures += 1
+                    print(
+                        name,
+                        generate.__name__,
+                        seed,
+                        "".join(traceback.format_exception(error, limit=-3, chain=False)),
+                        flush=True,
+                    )
+    print(f"{failures} failed")
+    return failures
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
