@@ -2,27 +2,25 @@
 
 import numpy as np
 
+from armlet.backends.ref.detection import overlaps
 from armlet.backends.ref.table import implements
 from armlet.graph import Layer
-from armlet.ops.selection import Distinct, SelectBoxes
+from armlet.ops.selection import Distinct, NonMaxSuppression
 
 
-@implements(SelectBoxes)
-def select_boxes(op: SelectBoxes, layer: Layer, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    lows, highs = np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])
-    selected = []
+@implements(NonMaxSuppression)
+def non_max_suppression(op: NonMaxSuppression, layer: Layer, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    ends = boxes[..., :2], boxes[..., 2:]
+    corners, selected = np.concatenate([np.minimum(*ends), np.maximum(*ends)], -1), []
     for batch, label in np.ndindex(scores.shape[:2] if scores.size else (0, 0)):
-        low, high, score = lows[batch], highs[batch], scores[batch, label]
-        area = np.prod(high - low, -1)
+        score = scores[batch, label]
         left = np.arange(score.size) if op.score_threshold is None else np.flatnonzero(score > op.score_threshold)
         left = left[np.argsort(-score[left], kind="stable")]
-        for _ in range(op.most):
+        for _ in range(min(op.most, left.size)):
+            selected.append((batch, label, left[0]))
+            left = left[1:][~(overlaps(corners[batch, left[0]], corners[batch, left[1:]]) > op.iou_threshold)]
             if not left.size:
                 break
-            best, left = left[0], left[1:]
-            selected.append((batch, label, best))
-            shared = np.prod(np.maximum(np.minimum(high[left], high[best]) - np.maximum(low[left], low[best]), 0), -1)
-            left = left[~(shared / (area[left] + area[best] - shared) > op.iou_threshold)]
     return np.array(selected, np.int64).reshape(-1, 3)
 
 

@@ -10,7 +10,7 @@ from armlet.tensor import OPEN, TensorInfo, normalize_axis
 
 
 @dataclass(frozen=True)
-class SelectBoxes(Dynamic):
+class NonMaxSuppression(Dynamic):
     """Greedy non-maximum suppression of boxes [B, N, 4], as two opposite corners, by scores [B, classes, N].
 
     It gives a (batch, class, box) for each box that scores above `score_threshold` and overlaps no better one by more

@@ -10,14 +10,23 @@ import numpy as np
 
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.table import CONVERTERS, EXPANDED, Converter, find_converter, malformed, parameters, refusal
+from armlet.importers.onnx.table import (
+    CONVERTERS,
+    EXPANDED,
+    Converter,
+    check_attributes,
+    find_converter,
+    malformed,
+    parameters,
+    refusal,
+)
 
 if TYPE_CHECKING:
     from armlet.ops.imported import Imported
     from armlet.tracer import Tracer
 
 _FAMILIES = """control elementwise indexing linear microsoft movement normalization quantized recurrent reduction resize
-sampling sequences signal window"""
+sampling sequences signal transformers window"""
 for _family in _FAMILIES.split():
     import_module(f"{__name__}.{_family}")
 
@@ -35,16 +44,15 @@ def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> Tenso
         converter = find_converter(op.operator, op.version)
         if converter is None:
             return import_module(f"{__name__}.functions").expand(net, op, inputs)
-        _check_arguments(converter, op, inputs)
+        _check_inputs(converter, inputs)
+        check_attributes(converter, op.attributes)
         return converter(net, *inputs, **op.attributes)
 
 
-def _check_arguments(converter: Converter, op: Imported, inputs: Sequence[Tensor | None]) -> None:
-    positional, attributes = parameters(converter)
+def _check_inputs(converter: Converter, inputs: Sequence[Tensor | None]) -> None:
+    positional, _ = parameters(converter)
     named = [p for p in positional if p.kind is not p.VAR_POSITIONAL]
     expect(len(inputs) <= len(named) or len(named) < len(positional), f"at most {len(named)} inputs", len(inputs))
     for position, parameter in enumerate(named):
         given = position < len(inputs) and inputs[position] is not None
         expect(given or parameter.default is None, f"input {position} ({parameter.name})", "none")
-    for name, parameter in attributes.items():
-        expect(name in op.attributes or parameter.default is not parameter.empty, f"the attribute {name!r}", "none")

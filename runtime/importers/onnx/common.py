@@ -13,6 +13,7 @@ from armlet.graph import Tensor
 from armlet.tracer import Tracer
 
 Ints = Sequence[int]
+Floats = Sequence[float]
 Choice = TypeVar("Choice")
 
 _TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}

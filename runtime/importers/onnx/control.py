@@ -57,7 +57,8 @@ def loop(
     expect(len(body.inputs) == 2 + len(arguments), f"a body with {2 + len(arguments)} inputs", len(body.inputs))
     if body not in _BODIES:
         (trip, *inputs), outputs = body.inputs.values(), list(body.outputs.values())
-        _BODIES[body] = _counted(list(body.layers), trip, inputs, outputs, going=outputs[0])
+        counted_only = count and not condition  # the standard then ignores the condition that the body gives
+        _BODIES[body] = _counted(list(body.layers), trip, inputs, outputs, None if counted_only else outputs[0])
     count = net.reshape(count, ()) if count else net.constant(np.iinfo(np.int64).max)
     condition = condition or net.constant(True)
     start = net.elementwise("and", condition, net.elementwise("greater", count, 0))

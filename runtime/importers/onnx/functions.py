@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import numpy as np
 import onnx
 from onnx import defs, helper
 
-from armlet.errors import ModelError, UnsupportedError, expect
+from armlet.errors import ModelError, expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import type_code
+from armlet.importers.onnx.common import type_code, widened
 from armlet.importers.onnx.nodes import NodeReader, Scope
 from armlet.importers.onnx.tensors import Weights
 from armlet.ops.imported import Imported
@@ -17,7 +19,11 @@ from armlet.tracer import Tracer
 
 
 def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[Tensor]:
-    schema = _schema(op)
+    """A function of float16 tensors runs in float32, so that it is rounded once, like any other layer."""
+    if {x.dtype.name for x in inputs if x and x.info.is_real} == {"float16"}:
+        outputs = expand(net, op, [x and widened(net, x) for x in inputs])
+        return [net.cast(y, np.float16) if y.info.is_real else y for y in outputs]
+    schema = defs.get_schema(op.operator, op.version)
     expect(schema.min_input <= len(inputs) <= schema.max_input, f"{schema.min_input} or more inputs", len(inputs))
     expect(len(net.like) <= schema.max_output, f"at most {schema.max_output} outputs", len(net.like))
     for formal, x in zip(schema.inputs, inputs, strict=False):
@@ -29,7 +35,7 @@ def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[T
     )
     for name, attribute in schema.attributes.items():
         if name in op.attributes:
-            node.attribute.append(helper.make_attribute(name, op.attributes[name], attr_type=int(attribute.type)))
+            node.attribute.append(helper.make_attribute(name, op.attributes[name], attr_type=attribute.type.value))
         elif attribute.default_value.type:
             node.attribute.append(attribute.default_value)
         else:
@@ -43,17 +49,7 @@ def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[T
     return net.inline(scope.graph.pruned(), [x for x in inputs if x is not None])
 
 
-def _schema(op: Imported) -> defs.OpSchema:
-    try:
-        schema = defs.get_schema(op.operator, op.version)
-    except defs.SchemaError as error:
-        raise UnsupportedError(f"opset {op.version} does not have it") from error
-    if unknown := sorted(op.attributes.keys() - schema.attributes.keys()):
-        raise UnsupportedError(f"armlet does not handle its attribute {', '.join(map(repr, unknown))}")
-    return schema
-
-
-def _body(schema: defs.OpSchema, node: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> onnx.FunctionProto:
+def _body(schema: Any, node: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> onnx.FunctionProto:
     if schema.has_function:
         return schema.function_body
     types = [

@@ -14,7 +14,7 @@ from armlet.importers.onnx.table import converts
 from armlet.tensor import normalize_axis
 from armlet.tracer import Tracer
 
-_SCATTER_FUNCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min"}
+_SCATTER_FUNCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "add"}
 
 
 @converts("Gather")
@@ -46,7 +46,13 @@ def gather_elements(net: Tracer, x: Tensor, indices: Tensor, *, axis: int = 0) -
 
 @converts("ScatterND")
 def scatter_nd(net: Tracer, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return net.layer(ops.ScatterND(choose("reduction", reduction, _SCATTER_FUNCTIONS)), x, indices, updates)
+    op = ops.ScatterND(choose("reduction", reduction, _SCATTER_FUNCTIONS))
+    if reduction != "mean":
+        return net.layer(op, x, indices, updates)
+    wide = np.dtype(np.float64 if x.info.is_real else np.uint64 if x.dtype.kind == "u" else np.int64)
+    total = net.layer(op, net.cast(x, wide), indices, net.cast(updates, wide))
+    count = net.layer(op, net.full(x.shape, 1, total.info), indices, net.full(updates.shape, 1, total.info))
+    return net.cast(net.elementwise("div" if x.info.is_real else "floor_div", total, count), x.dtype)
 
 
 def _coordinates(net: Tracer, indices: Tensor, axis: int) -> Tensor:
@@ -82,12 +88,19 @@ def tensor_scatter(
     return net.layer(ops.ScatterND(from_end=False), cache, coordinates, update)
 
 
-@converts("OneHot")
+@converts("OneHot", since=11)
 def one_hot(net: Tracer, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    indices = net.cast(indices, np.int64)
+    indices = net.where(net.elementwise("less", indices, 0), net.add(indices, int(scalar(net, depth))), indices)
+    return one_hot_before_11(net, indices, depth, values, axis=axis)
+
+
+@converts("OneHot")
+def one_hot_before_11(net: Tracer, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
+    """A negative index is out of range, where later opsets count it from the end."""
     expect(values.shape == (2,), "an off value and an on value", values.info)
     count, indices = int(scalar(net, depth)), net.expand_dims(net.cast(indices, np.int64), [axis])
     expect(count >= 0, "a depth that is not negative", count)
-    indices = net.where(net.elementwise("less", indices, 0), net.add(indices, count), indices)
     hot = net.elementwise("equal", indices, positions(net, count, axis, indices.rank))
     return net.where(hot, net.index(values, 1), net.index(values, 0))
 
@@ -139,7 +152,7 @@ def non_max_suppression(
         centers, sizes = net.split(boxes, (2, 2), -1)
         half = net.mul(sizes, 0.5)
         boxes = net.concat([net.sub(centers, half), net.add(centers, half)], -1)
-    op = ops.SelectBoxes(
+    op = ops.NonMaxSuppression(
         int(scalar(net, most)) if most else 0,
         scalar(net, iou_threshold) if iou_threshold else 0.0,
         scalar(net, score_threshold) if score_threshold else None,

@@ -1,4 +1,4 @@
-"""The com.microsoft operators that ONNX Runtime's quantisers write, and its simplest fusions."""
+"""The com.microsoft operators that ONNX Runtime's quantisers write for integer models."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet import ops
-from armlet.errors import UnsupportedError, expect
+from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.onnx import quantized
-from armlet.importers.onnx.common import Ints, matrix, one_of, scaled
-from armlet.importers.onnx.linear import matmul, transposed
-from armlet.importers.onnx.normalization import statistics
+from armlet.importers.onnx.common import Floats, Ints, matrix, scaled
+from armlet.importers.onnx.linear import transposed
 from armlet.importers.onnx.quantized import Coding, product_bias, quantized_layer, real
-from armlet.importers.onnx.recurrent import Floats, lstm
+from armlet.importers.onnx.recurrent import lstm
 from armlet.importers.onnx.table import converts
 from armlet.importers.onnx.window import pool_descriptor
 from armlet.ops.base import Op
@@ -198,71 +197,3 @@ def dynamic_quantize_lstm(
         hidden_size=hidden_size,
         input_forget=input_forget,
     )
-
-
-def _unpacked(net: Tracer, packed: Tensor, rows: int, bits: int) -> Tensor:
-    """Each row's bytes as several values, from the lowest bits up."""
-    shifted = net.elementwise("shift_right", net.reshape(packed, (rows, -1, 1)), list(range(0, 8, bits)))
-    return net.reshape(net.elementwise("and", shifted, 2**bits - 1), (rows, -1))
-
-
-@converts("com.microsoft.MatMulNBits")
-def matmul_n_bits(
-    net: Tracer,
-    a: Tensor,
-    b: Tensor,
-    scales: Tensor,
-    zero_points: Tensor | None = None,
-    group_indices: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> Tensor:
-    """Only the weights are quantised, in blocks. `accuracy_level` permits less precision, and none is lost here."""
-    one_of("bits", bits, 2, 4, 8)
-    if group_indices:
-        raise UnsupportedError("armlet does not handle its deprecated input g_idx")
-    scales = net.real(net.reshape(scales, (N, -1)))
-    if zero_points is None:
-        zero_points = net.constant(2 ** (bits - 1), np.uint8)
-    elif zero_points.dtype == np.uint8:
-        zero_points = net.along(_unpacked(net, zero_points, N, bits), 1, slice(scales.shape[1]))
-    else:
-        zero_points = net.reshape(zero_points, scales.shape)
-    stored = net.cast(net.along(_unpacked(net, b, N, bits), 1, slice(K)), zero_points.dtype)
-    weights = Coding(scales, zero_points, 1, block_size).attach(net, stored)
-    y = matmul(net, a, net.transpose(net.cast(weights, a.dtype), (1, 0)))
-    return net.add(y, bias) if bias else y
-
-
-def _gelu(function: str, net: Tracer, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    return net.elementwise(function, net.add(x, bias) if bias else x)
-
-
-converts("com.microsoft.Gelu", "com.microsoft.BiasGelu")(functools.partial(_gelu, "gelu"))
-converts("com.microsoft.FastGelu")(functools.partial(_gelu, "gelu_tanh"))
-
-
-@converts("com.microsoft.QuickGelu")
-def quick_gelu(net: Tracer, x: Tensor, *, alpha: float = 1.702) -> Tensor:
-    return net.mul(x, net.sigmoid(scaled(net, x, alpha)))
-
-
-@converts("com.microsoft.SkipLayerNormalization")
-def skip_layer_normalization(
-    net: Tracer,
-    x: Tensor,
-    skip: Tensor,
-    gamma: Tensor,
-    beta: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    epsilon: float = 1e-12,
-) -> list[Tensor]:
-    total = net.add(net.add(x, bias) if bias else x, skip)
-    y = net.layer(ops.LayerNorm(epsilon), total, gamma, *[beta] if beta else [])
-    return [y, *statistics(net, total, total.rank - 1, epsilon, np.dtype(np.float32)), total]

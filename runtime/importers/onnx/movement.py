@@ -15,9 +15,15 @@ from armlet.tensor import broadcast_shapes, normalize_axes, normalize_axis
 from armlet.tracer import Tracer
 
 
-@converts("Identity")
+@converts("Identity", "OptionalGetElement")
 def identity(net: Tracer, x: Tensor) -> Tensor:
     return x
+
+
+@converts("OptionalHasElement")
+def optional_has_element(net: Tracer, x: Tensor | None = None) -> Tensor:
+    """Only a tensor or nothing can come here, since no operator makes an optional value."""
+    return net.constant(x is not None)
 
 
 @converts("Dropout", since=12)

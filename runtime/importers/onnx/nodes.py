@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, defs, helper
 
 from armlet import ops
 from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operators
 from armlet.graph import Graph, Layer, Tensor
-from armlet.importers.onnx.table import CONVERTERS, EXPANDED, refusal
+from armlet.importers.onnx.table import CONVERTERS, EXPANDED, refusal, unhandled
 from armlet.importers.onnx.tensors import Weights, declared_info, is_narrow, text
 from armlet.ops.custom import REGISTERED
 from armlet.tensor import TensorInfo
@@ -133,14 +133,20 @@ class NodeReader:
             if not a.ref_attr_name or a.ref_attr_name in scope.arguments
         }
         domain, built_in = _domain(node.domain), operator in CONVERTERS or operator in EXPANDED
+        # Split's outputs decide its result, even those that nothing reads.
+        names = node.output if operator == "Split" else _given(node.output)
+        outputs = [_output_info(declared.get(output)).replace(name=text(output)) for output in names]
         if not built_in and (function := self.functions.get((domain, node.op_type, node.overload))):
-            return self.call(function, inputs, protos, name, scope)
+            results = self.call(function, inputs, protos, name, scope)
+            for value, output, info in zip(results, names, outputs, strict=False):
+                if output in declared and _is_variable(value) and value not in inputs:
+                    value[0].info = info
+            return results
         if operator == "Constant":
             return [self._constant_node(protos, name)]
         if operator == "Identity" and len(inputs) == 1 and len(inputs[0]) > 1:
             return inputs
         attributes = {key: self._attribute(key, a) for key, a in protos.items() if not a.HasField("g")}
-        outputs = [_output_info(declared.get(output)).replace(name=text(output)) for output in _given(node.output)]
         if not built_in and (custom := next((key for key in (operator, node.op_type) if key in REGISTERED), None)):
             if len(attributes) < len(protos) or any(len(value) != 1 for value in inputs):
                 raise UnsupportedError("a registered operator takes no subgraph, sequence or omitted input")
@@ -161,7 +167,7 @@ class NodeReader:
             if operator != "If":
                 attributes["captured"] = sum(map(len, passed))
             inputs += passed
-        if reason := refusal(operator, opset, attributes):
+        if reason := (_function_refusal if operator in EXPANDED else refusal)(operator, opset, attributes):
             raise UnsupportedError(reason)
         self._check_inputs(operator, inputs)
         slots = [tensor for value in inputs for tensor in value or [None]]
@@ -226,7 +232,7 @@ class NodeReader:
         if key == "value":
             return self._constant(self.weights.dense(proto.t), name, is_narrow(proto.t))
         if key != "sparse_value" and key not in _CONSTANT_TYPES:
-            raise UnsupportedError(f"armlet does not handle its attribute {key!r}")
+            raise UnsupportedError(unhandled([key]))
         return self._constant(np.asarray(self._attribute(key, proto), _CONSTANT_TYPES.get(key)), name)
 
     def _constant(self, array: np.ndarray, name: str, widened: bool = False) -> Value:
@@ -234,6 +240,12 @@ class NodeReader:
         if widened:
             self.widened.add(tensor)
         return (tensor,)
+
+
+def _function_refusal(operator: str, opset: int, attributes: dict[str, Any]) -> str:
+    if not defs.has(operator, opset):
+        return f"opset {opset} does not have it"
+    return unhandled(attributes.keys() - defs.get_schema(operator, opset).attributes.keys())
 
 
 def _add(

@@ -9,13 +9,11 @@ import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import choose, one_of
+from armlet.importers.onnx.common import Floats, choose, one_of
 from armlet.importers.onnx.table import converts
 from armlet.ops.dense import Activation
 from armlet.ops.recurrent import Lstm
 from armlet.tracer import Tracer
-
-Floats = Sequence[float]
 
 # Each activation's layer, and how many of alpha and beta it takes.
 _ACTIVATIONS = {

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Sequence
 
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, one_of
+from armlet.importers.onnx.common import Floats, Ints, channels_first, channels_last, choose, one_of
 from armlet.importers.onnx.table import converts
 from armlet.ops.resize import COORDINATES, Resize
 from armlet.tensor import normalize_axes
@@ -78,7 +77,7 @@ def resize(
 
 
 @converts("Upsample", since=7)
-def upsample_before_9(net: Tracer, x: Tensor, *, scales: Sequence[float], mode: str = "nearest") -> Tensor:
+def upsample_before_9(net: Tracer, x: Tensor, *, scales: Floats, mode: str = "nearest") -> Tensor:
     """These opsets leave the sampling open. This is ONNX Runtime's, whose nearest cell rounds up when shrinking."""
     mode = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
     expect(len(scales) == x.rank, f"{x.rank} scales", scales)

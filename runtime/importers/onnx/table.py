@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import functools
 import inspect
+import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from armlet.errors import ModelError
+import numpy as np
+
+from armlet.errors import ModelError, expect
+from armlet.graph import Graph
 
 Converter = Callable[..., Any]
 Function = TypeVar("Function", bound=Converter)
@@ -28,6 +32,27 @@ EXPANDED = frozenset(
     }
 )
 """Operators that run as the functions that the standard defines them by."""
+
+_ATTRIBUTE_TYPES: dict[str, tuple[str, Any, Any]] = {
+    "int": ("an integer", int, None),
+    "float": ("a number", int | float, None),
+    "str": ("a string", str, None),
+    "Ints": ("a list of integers", list | tuple, int),
+    "Floats": ("a list of numbers", list | tuple, int | float),
+    "Sequence[str]": ("a list of strings", list | tuple, str),
+    "np.ndarray": ("a tensor", np.ndarray, None),
+    "Graph": ("a graph", Graph, None),
+}
+_BAD_VALUES = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RuntimeError,
+    StopIteration,
+    TypeError,
+    ValueError,
+)
 
 
 def converts(*operators: str, since: int = 1) -> Callable[[Function], Function]:
@@ -53,6 +78,10 @@ def parameters(converter: Converter) -> tuple[list[inspect.Parameter], dict[str,
     return [p for p in given if p.kind is not p.KEYWORD_ONLY], {p.name: p for p in given if p.kind is p.KEYWORD_ONLY}
 
 
+def unhandled(attributes: Collection[str]) -> str:
+    return f"armlet does not handle its attribute {', '.join(map(repr, sorted(attributes)))}" if attributes else ""
+
+
 def refusal(operator: str, opset: int, attributes: dict[str, Any]) -> str:
     """Why an operator cannot run whatever its inputs are, or nothing."""
     if operator in EXPANDED:
@@ -62,19 +91,29 @@ def refusal(operator: str, opset: int, attributes: dict[str, Any]) -> str:
         return "armlet does not have it; armlet.register_operator adds one"
     if converter is None:
         reason = f"armlet has it from opset {min(CONVERTERS[operator])}, and the model uses opset {opset}"
-    elif unknown := sorted(attributes.keys() - parameters(converter)[1].keys()):
-        reason = f"armlet does not handle its attribute {', '.join(map(repr, unknown))}"
     else:
-        return ""
-    if opset < OLDEST_OPSET and "." not in operator:
+        reason = unhandled(attributes.keys() - parameters(converter)[1].keys())
+    if reason and opset < OLDEST_OPSET and "." not in operator:
         reason += f"; opsets before {OLDEST_OPSET} are only partly supported, and onnx.version_converter upgrades them"
     return reason
 
 
+def check_attributes(converter: Converter, attributes: dict[str, Any]) -> None:
+    """Each attribute must have the type that the converter annotates it with."""
+    for name, parameter in parameters(converter)[1].items():
+        if name not in attributes:
+            expect(parameter.default is not parameter.empty, f"the attribute {name!r}", "none")
+            continue
+        description, kind, item = _ATTRIBUTE_TYPES[parameter.annotation.removesuffix(" | None")]
+        value = attributes[name]
+        if not isinstance(value, kind) or (item and not all(isinstance(entry, item) for entry in value)):
+            raise ModelError(f"expected the attribute {name!r} to be {description}, got {reprlib.repr(value)}")
+
+
 @contextmanager
 def malformed(what: str) -> Iterator[None]:
-    """A file can put a value of any type or length anywhere. Whatever Python makes of that is the file's error."""
+    """A file can put a tensor of any rank or length anywhere. Whatever Python makes of that is the file's error."""
     try:
         yield
-    except (ArithmeticError, AttributeError, LookupError, MemoryError, RuntimeError, TypeError, ValueError) as error:
+    except _BAD_VALUES as error:
         raise ModelError(f"expected {what}, got a malformed one: {error!r}") from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -43,6 +44,7 @@ class Weights:
         self.folder = folder
         self.limits = limits
         self._files: dict[Path, np.ndarray] = {}
+        self._total = 0
         self.external: dict[str, np.ndarray] = {}
         """The content of each file that was read, by the model's name for it."""
 
@@ -50,9 +52,10 @@ class Weights:
         """Narrow types come widened, to int8, uint8 or float32."""
         name = f"tensor {text(proto.name)!r}"
         dtype = self._widened_type(proto) if is_narrow(proto) else element_type(proto.data_type)
-        self._check_shape(name, proto.dims, dtype)
+        external = proto.data_location == onnx.TensorProto.EXTERNAL
+        self._reserve(name, proto.dims, dtype, copied=is_narrow(proto) or not external)
         try:
-            if proto.data_location != onnx.TensorProto.EXTERNAL:
+            if not external:
                 array = numpy_helper.to_array(proto)
             elif is_narrow(proto):
                 packed = self._external(name, proto, None).tobytes()
@@ -70,7 +73,7 @@ class Weights:
 
     def sparse(self, proto: onnx.SparseTensorProto) -> np.ndarray:
         name = f"sparse tensor {text(proto.values.name)!r}"
-        self._check_shape(name, proto.dims, element_type(proto.values.data_type))
+        self._reserve(name, proto.dims, element_type(proto.values.data_type), copied=True)
         values, indices = self.dense(proto.values), self.dense(proto.indices)
         expect((indices >= 0).all(), f"indices that are not negative in {name}", "others")
         array = np.zeros(tuple(proto.dims), values.dtype)
@@ -84,9 +87,13 @@ class Weights:
         name = helper.tensor_dtype_to_np_dtype(proto.data_type).name
         return np.dtype("int8" if name.startswith("int") else "uint8" if name.startswith("uint") else "float32")
 
-    def _check_shape(self, name: str, dims: list[int], dtype: np.dtype) -> None:
+    def _reserve(self, name: str, dims: Sequence[int], dtype: np.dtype, copied: bool) -> None:
+        """The total counts too, since a function's constants are read again for each call."""
         expect(min(dims, default=0) >= 0, f"extents that are not negative in {name}", list(dims))
-        self.limits.check("tensor_bytes", TensorInfo(dims, dtype).nbytes, f"the size in bytes of {name}")
+        size = TensorInfo(dims, dtype).nbytes
+        self.limits.check("tensor_bytes", size, f"the size in bytes of {name}")
+        self._total += size * copied
+        self.limits.check("tensor_bytes", self._total, "the size in bytes of the model's constants")
 
     def _external(self, name: str, proto: onnx.TensorProto, size: int | None) -> np.ndarray:
         fields = {entry.key: text(entry.value) for entry in proto.external_data}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet import ops
-from armlet.errors import expect
+from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
 from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, one_of, positions, reserve
 from armlet.importers.onnx.indexing import gather_elements, scatter_flat
@@ -82,7 +82,7 @@ def conv_transpose(
 
 
 def window_cells(net: Tracer, axes: Sequence[WindowAxis], within: bool = False) -> list[np.ndarray]:
-    """For each axis, the coordinates [windows, taps]. With `within`, a tap in the padding moves to the nearest inside."""
+    """Each axis's coordinates [windows, taps]. With `within`, a tap in the padding moves to the nearest inside."""
     rank, windows, taps = len(axes), [a.output for a in axes], [a.window for a in axes]
     reserve(net, (rank, *windows, *taps))
     tables = []
@@ -128,6 +128,12 @@ def average_pool(
     strides: Ints = (),
 ) -> Tensor:
     op = pool_descriptor("average", kernel_shape, strides, auto_pad, pads, dilations, ceil_mode, count_include_pad)
+    if op.ceil and op.count_padding and max(dilations, default=1) > 1:
+        # The standard's tests count the cells past the padding, and ONNX Runtime does not. Without dilations,
+        # PyTorch, which such models come from, settles it the second way.
+        axes = op.axes(channels_last(net, x).info)
+        if any(a.reach > a.before + a.size + a.after for a in axes):
+            raise UnsupportedError("with count_include_pad, a dilated window past the padding has no agreed divisor")
     return _pooled(net, op, x)
 
 

@@ -1,0 +1,241 @@
+"""The com.microsoft operators that ONNX Runtime's tools write for transformers: fusions, and weights in blocks."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from armlet import ops
+from armlet.errors import UnsupportedError, expect
+from armlet.graph import Tensor
+from armlet.importers.onnx.common import Ints, one_of, positions, scaled
+from armlet.importers.onnx.linear import matmul
+from armlet.importers.onnx.microsoft import matmul_integer_to_float
+from armlet.importers.onnx.normalization import statistics
+from armlet.importers.onnx.quantized import Coding, real
+from armlet.importers.onnx.table import converts
+from armlet.tracer import Tracer
+
+
+def _unpacked(net: Tracer, packed: Tensor, rows: int, bits: int) -> Tensor:
+    """Each row's bytes as several values, from the lowest bits up."""
+    shifted = net.elementwise("shift_right", net.reshape(packed, (rows, -1, 1)), list(range(0, 8, bits)))
+    return net.reshape(net.elementwise("and", shifted, 2**bits - 1), (rows, -1))
+
+
+@converts("com.microsoft.MatMulNBits")
+def matmul_n_bits(
+    net: Tracer,
+    a: Tensor,
+    b: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    group_indices: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    bits: int = 4,
+    accuracy_level: int = 0,
+) -> Tensor:
+    """Only the weights are quantised, in blocks. `accuracy_level` permits less precision, and none is lost here."""
+    one_of("bits", bits, 2, 4, 8)
+    if group_indices:
+        raise UnsupportedError("armlet does not handle its deprecated input g_idx")
+    scales = net.real(net.reshape(scales, (N, -1)))
+    if zero_points is None:
+        zero_points = net.constant(2 ** (bits - 1), np.uint8)
+    elif zero_points.dtype == np.uint8:
+        zero_points = net.along(_unpacked(net, zero_points, N, bits), 1, slice(scales.shape[1]))
+    else:
+        zero_points = net.reshape(zero_points, scales.shape)
+    stored = net.cast(net.along(_unpacked(net, b, N, bits), 1, slice(K)), zero_points.dtype)
+    weights = Coding(scales, zero_points, 1, block_size).attach(net, stored)
+    y = matmul(net, a, net.transpose(net.cast(weights, a.dtype), (1, 0)))
+    return net.add(y, bias) if bias else y
+
+
+def _gelu(function: str, net: Tracer, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    return net.elementwise(function, net.add(x, bias) if bias else x)
+
+
+converts("com.microsoft.Gelu", "com.microsoft.BiasGelu")(functools.partial(_gelu, "gelu"))
+converts("com.microsoft.FastGelu")(functools.partial(_gelu, "gelu_tanh"))
+
+
+@converts("com.microsoft.QuickGelu")
+def quick_gelu(net: Tracer, x: Tensor, *, alpha: float = 1.702) -> Tensor:
+    return net.mul(x, net.sigmoid(scaled(net, x, alpha)))
+
+
+@converts("com.microsoft.SkipLayerNormalization")
+def skip_layer_normalization(
+    net: Tracer,
+    x: Tensor,
+    skip: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Tensor]:
+    total = net.add(net.add(x, bias) if bias else x, skip)
+    y = net.layer(ops.LayerNorm(epsilon), total, gamma, *[beta] if beta else [])
+    return [y, *statistics(net, total, total.rank - 1, epsilon, np.dtype(np.float32)), total]
+
+
+@converts("com.microsoft.FusedMatMul")
+def fused_matmul(
+    net: Tracer,
+    a: Tensor,
+    b: Tensor,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Tensor:
+    def operand(x: Tensor, swap: int, rows_first: int) -> Tensor:
+        x = net.move_axis(x, 0, -2) if rows_first else x
+        return net.move_axis(x, -1, -2) if swap and x.rank > 1 else x
+
+    return scaled(net, matmul(net, operand(a, transA, transBatchA), operand(b, transB, transBatchB)), alpha)
+
+
+def _visible(net: Tracer, mask: Tensor, batch: int, keys: int) -> Tensor:
+    """Which keys count, from flags [batch, (queries,) keys], or from each row's end and then, optionally, start."""
+    if mask.rank in (2, 3):
+        return net.elementwise("greater", net.reshape(mask, (batch, 1, -1, mask.shape[-1])), 0)
+    if mask.shape not in ((batch,), (2 * batch,)):
+        raise UnsupportedError(f"expected a mask_index of flags, ends, or ends and starts, got {mask.info}")
+    bounds, key = net.reshape(net.cast(mask, np.int64), (-1, batch, 1, 1, 1)), positions(net, keys)
+    visible = net.elementwise("less", key, net.index(bounds, 0))
+    if bounds.shape[0] == 1:
+        return visible
+    return net.elementwise("and", visible, net.elementwise("greater_equal", key, net.index(bounds, 1)))
+
+
+def _attend(
+    net: Tracer,
+    projected: Tensor,
+    mask: Tensor | None,
+    past: Tensor | None,
+    score_bias: Tensor | None,
+    heads: int,
+    sizes: Ints,
+    scale: float,
+    masked_score: float,
+    causal: int,
+) -> list[Tensor]:
+    """`projected` holds each position's query, key and value side by side."""
+    expect(projected.rank == 3 and heads > 0, "an input of rank 3 and a positive num_heads", projected.info)
+    batch, length, width = projected.shape
+    query, key, value = (
+        net.transpose(net.reshape(part, (batch, length, heads, part.shape[-1] // heads)), (0, 2, 1, 3))
+        for part in net.split(projected, sizes or [width // 3] * 3, -1)
+    )
+    if past:
+        key, value = (net.concat([net.index(past, i), new], 2) for i, new in enumerate((key, value)))
+    keys = key.shape[2]
+    scores = net.mul(net.matmul(query, net.move_axis(key, -1, -2)), scale or 1 / math.sqrt(key.shape[3]))
+    scores = net.add(scores, score_bias) if score_bias else scores
+    if mask:
+        scores = net.add(
+            scores, net.where(_visible(net, mask, batch, keys), net.constant(0, scores.dtype), masked_score)
+        )
+    if causal:
+        earlier = net.elementwise("less_equal", positions(net, keys), positions(net, length, 0, 2) + keys - length)
+        scores = net.where(earlier, scores, -math.inf)
+    y = net.flatten(net.transpose(net.matmul(net.softmax(scores), value), (0, 2, 1, 3)), 2)
+    return [y, net.stack([key, value])] if len(net.like) > 1 else [y]
+
+
+@converts("com.microsoft.Attention")
+def attention(
+    net: Tracer,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    past: Tensor | None = None,
+    score_bias: Tensor | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    qkv_hidden_sizes: Ints = (),
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Tensor]:
+    projected = net.matmul(x, weights, bias)
+    return _attend(
+        net, projected, mask, past, score_bias, num_heads, qkv_hidden_sizes, scale, mask_filter_value, unidirectional
+    )
+
+
+@converts("com.microsoft.QAttention")
+def quantized_attention(
+    net: Tracer,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor,
+    x_scale: Tensor,
+    weight_scale: Tensor,
+    mask: Tensor | None = None,
+    x_zero_point: Tensor | None = None,
+    weight_zero_point: Tensor | None = None,
+    past: Tensor | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> list[Tensor]:
+    projected = matmul_integer_to_float(net, x, weights, x_scale, weight_scale, x_zero_point, weight_zero_point, bias)
+    return _attend(net, projected, mask, past, None, num_heads, (), scale, mask_filter_value, unidirectional)
+
+
+@converts("com.microsoft.EmbedLayerNormalization")
+def embed_layer_normalization(
+    net: Tracer,
+    ids: Tensor,
+    segment_ids: Tensor | None = None,
+    *others: Tensor | None,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> list[Tensor]:
+    """The others are tables for words, positions and segments, gamma, beta, a mask, and position ids.
+
+    `mask_index_type` only guides shape inference.
+    """
+    words, places, segments, gamma, beta, mask, place_ids = [*others, *[None] * (7 - len(others))]
+    expect(words and places and gamma and beta, "tables for words and positions, gamma and beta", "fewer")
+    expect(
+        ids.rank == 2 and bool(segments) == bool(segment_ids), "ids of rank 2, and a table for any segments", ids.info
+    )
+    lookups = ((words, ids), (places, place_ids or net.constant(positions(net, ids.shape[1]))), (segments, segment_ids))
+    rows = [
+        real(net, net.layer(ops.Gather(from_end=False), table, index)) for table, index in lookups if table and index
+    ]
+    total = functools.reduce(net.add, rows)
+    y = net.layer(ops.LayerNorm(epsilon), total, *filter(None, (gamma, beta)))
+    present = (
+        net.cast(net.elementwise("equal", mask, 1), np.int32) if mask else net.broadcast_to(np.int32(0), ids.shape)
+    )
+    return [y, net.reduce("sum", present, [1]), total]
+
+
+@converts("com.microsoft.QEmbedLayerNormalization")
+def quantized_embed_layer_normalization(
+    net: Tracer, ids: Tensor, segment_ids: Tensor | None = None, *others: Tensor | None, epsilon: float = 1e-12
+) -> list[Tensor]:
+    """The five tables, the mask, five scales and five zero points."""
+    expect(len(others) == 16, "18 inputs", 2 + len(others))
+    tables = [
+        Coding(scale, zero_point).attach(net, table) if table and scale else None
+        for table, scale, zero_point in zip(others[:5], others[6:11], others[11:], strict=True)
+    ]
+    return embed_layer_normalization(net, ids, segment_ids, *tables, others[5], epsilon=epsilon)[:2]
