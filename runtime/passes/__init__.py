@@ -15,6 +15,7 @@ SWEEPS = (
     (
         *_MERGES,
         movement.unit_axes_as_reshape,
+        movement.broadcast_implicitly,
         movement.gather_as_slice,
         movement.slice_of_concat,
         windows.single_cell_pool,

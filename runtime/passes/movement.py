@@ -11,6 +11,7 @@ from armlet import ops
 from armlet.graph import Layer, Tensor
 from armlet.passes.hints import permutation_of
 from armlet.passes.rewriter import Rewriter, rule
+from armlet.tensor import broadcast_shapes
 
 
 def reorders(shape: Sequence[int], permutation: Sequence[int]) -> bool:
@@ -47,17 +48,40 @@ def transpose_as_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
     return None if reorders(x.shape, permutation_of(layer)) else net.reshape(x, layer.outputs[0].shape)
 
 
+def copies_single_cells(layer: Layer) -> bool:
+    """Whether a pool or reduction of one cell gives that cell. Wide quantised cells would be rounded to float32."""
+    (x,), (output,) = layer.inputs, layer.outputs
+    is_wide = x.quantization is not None and x.dtype.itemsize > 2
+    return (x.dtype, x.quantization) == (output.dtype, output.quantization) and not is_wide
+
+
 @rule("StridedSlice BroadcastTo Reduce")
 def unit_axes_as_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
     """A layer that only adds or drops axes of extent 1."""
     op, (x,), (output,) = layer.op, layer.inputs, layer.outputs
-    if x.info.size != output.info.size or (x.dtype, x.quantization) != (output.dtype, output.quantization):
+    reverses = isinstance(op, ops.StridedSlice) and min(op.strides, default=1) < 0
+    if x.info.size != output.info.size or reverses or not copies_single_cells(layer):
         return None
-    if isinstance(op, ops.StridedSlice) and min(op.strides, default=1) < 0:
+    return net.reshape(x, output.shape)
+
+
+@rule("Elementwise")
+def broadcast_implicitly(net: Rewriter, layer: Layer) -> Tensor | None:
+    """An operand need not be repeated to the size that another one has."""
+
+    def unrepeated(x: Tensor) -> Tensor:
+        if x.value is None:
+            inner = net.producer(x, "BroadcastTo")
+            return inner.inputs[0] if inner else x
+        repeats = [stride == 0 and extent > 1 for stride, extent in zip(x.value.strides, x.shape, strict=True)]
+        return (
+            take(net, x, [range(1 if r else n) for r, n in zip(repeats, x.shape, strict=True)]) if any(repeats) else x
+        )
+
+    operands = tuple(map(unrepeated, layer.inputs))
+    if operands == layer.inputs or broadcast_shapes(*(x.shape for x in operands)) != layer.outputs[0].shape:
         return None
-    return (
-        None if isinstance(op, ops.Reduce) and x.dtype.itemsize > 2 and x.quantization else net.reshape(x, output.shape)
-    )
+    return net.redo(layer, *operands)
 
 
 @rule("Gather")

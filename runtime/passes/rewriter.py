@@ -63,7 +63,11 @@ class Rewriter(Tracer):
         for layer in graph.layers:
             self._wanted, self.exact = wanted.get(layer.outputs[0]), layer.outputs[0] in exact
             inputs = tuple([copies.get(x, x) for x in layer.inputs])
-            outputs = self._place(Layer(layer.op, inputs, layer.outputs, layer.name))
+            if all(x.value is not None for x in inputs):  # a rule has found a constant, and the tracer folds on from it
+                like = [x.info for x in layer.outputs if layer.op.retypes]
+                outputs = self.layer_outputs(layer.op, *inputs, name=layer.name, like=like)
+            else:
+                outputs = self._place(Layer(layer.op, inputs, layer.outputs, layer.name))
             for source, copy in zip(layer.outputs, outputs, strict=True):
                 copies[source] = copy
                 self._count([copy], reads[source])

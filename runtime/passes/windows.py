@@ -9,7 +9,7 @@ from armlet import ops
 from armlet.graph import Layer, Tensor
 from armlet.ops.window import WindowAxis
 from armlet.passes.hints import inverse, permutation_of
-from armlet.passes.movement import kept_cells
+from armlet.passes.movement import copies_single_cells, kept_cells
 from armlet.passes.rewriter import Rewriter, rule
 
 Pairs = tuple[tuple[int, int], ...]
@@ -78,10 +78,10 @@ def pad_in_pool(net: Rewriter, layer: Layer) -> Tensor | None:
 
 @rule("Pool")
 def single_cell_pool(net: Rewriter, layer: Layer) -> Tensor | None:
-    op, (x,), (output,) = layer.op, layer.inputs, layer.outputs
+    op, (x,) = layer.op, layer.inputs
     assert isinstance(op, ops.Pool)
     axes = op.axes(x.info)
-    if op.function == "l2" or (x.dtype, x.quantization) != (output.dtype, output.quantization):
+    if op.function == "l2" or not copies_single_cells(layer):
         return None
     if any(a.window > 1 or a.before or a.after or a.reach > a.size for a in axes):
         return None

@@ -20,6 +20,7 @@ CASES = {
     "after a convolution": (lambda net, x: batch_norm(net, conv(net, x, padding="same")), "Conv"),
     "after a product": (lambda net, x: batch_norm(net, net.matmul(x, noise(4, 5))), "MatMul"),
     "after a reshape": (lambda net, x: batch_norm(net, net.reshape(conv(net, x), (-1, 4))), "Conv Reshape"),
+    "a repeated scale": (lambda net, x: net.mul(conv(net, x), net.broadcast_to(noise(4), (1, 4, 5, 4))), "Conv"),
     "before a convolution": (lambda net, x: conv(net, batch_norm(net, x)), "Conv"),
     "before groups": (lambda net, x: conv(net, batch_norm(net, x), 6, groups=2), "Conv"),
     "before a product": (lambda net, x: net.matmul(batch_norm(net, x), noise(4, 5)), "MatMul"),
