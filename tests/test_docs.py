@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 from armlet.tools.cli import main
+from armlet.tools.operator_page import render
 from tests.shared import shared_file
 from tests.tools.models import write_classifier
 
@@ -65,6 +66,4 @@ def test_links_lead_to_files(page):
 
 
 def test_the_operator_page_is_current():
-    from armlet.tools.operator_page import render
-
     assert (ROOT / "docs/operators.md").read_text(encoding="utf-8") == render(), "run `make operators`"

@@ -26,7 +26,9 @@ def read_labels(path: Path) -> dict[int, str]:
     """Class names by index, from a file with one on each line. Every line may start with its index."""
     lines = read_lines(path)
     numbered = [_NUMBERED_LABEL.fullmatch(line) for line in lines if line]
-    if numbered and all(numbered):
+    if not numbered:
+        raise InputError(f"expected a label on each line of {str(path)!r}, got an empty file")
+    if all(numbered):
         return {int(match[1]): match[2] for match in numbered if match}
     return dict(enumerate(lines))
 

@@ -5,6 +5,7 @@ import pytest
 
 import armlet
 from armlet import ops
+from armlet.backends.neon.lowering.table import LOWERINGS, load_families
 from armlet.tools.comparison import compare
 from tests.shared import shared_file
 
@@ -12,19 +13,13 @@ from tests.shared import shared_file
 @pytest.fixture
 def plant_fault(tmp_path, monkeypatch):
     """Makes neon build its kernel for a slightly different layer than the one that it was asked for."""
-    from armlet.backends.neon.lowering.table import LOWERINGS
-
+    load_families()
     monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path / "cache"))
 
     def plant(kind, **wrong):
         lower = LOWERINGS[kind]
 
-        def spoiled(argument):
-            if isinstance(argument, kind):
-                return replace(argument, **wrong)
-            return replace(argument, op=spoiled(argument.op)) if hasattr(argument, "op") else argument
-
-        monkeypatch.setitem(LOWERINGS, kind, lambda *arguments: lower(*map(spoiled, arguments)))
+        monkeypatch.setitem(LOWERINGS, kind, lambda context, op, layer: lower(context, replace(op, **wrong), layer))
 
     return plant
 

@@ -8,6 +8,7 @@ from ai_edge_litert import interpreter as litert
 import armlet.onnxruntime
 import armlet.tflite
 from armlet import ArmletError
+from tests.importers.tflite.writer import Input, Output, Writer
 from tests.shared import shared_file
 
 
@@ -52,10 +53,16 @@ def results(interpreter):
     return [Result(interpreter.get_tensor(entry["index"])) for entry in interpreter.get_output_details()]
 
 
+def on_plain_kernels(tflite, name):
+    """Nothing is compiled, which keeps a test of details quick."""
+    content = shared_file(f"{name}.tflite").read_bytes()
+    return tflite.Interpreter(model_content=content, experimental_op_resolver_type=tflite.OpResolverType.BUILTIN_REF)
+
+
 @pytest.mark.parametrize("name", ["vww_int8", "resnet8_f32", "dtln_dynrange", "kws_dscnn_int16x8", "movenet_int8"])
 def test_interpreter_details(name):
     def script(tflite):
-        interpreter = tflite.Interpreter(model_content=shared_file(f"{name}.tflite").read_bytes())
+        interpreter = on_plain_kernels(tflite, name)
         yield interpreter.get_input_details()
         interpreter.allocate_tensors()
         yield interpreter.get_input_details(), interpreter.get_output_details(), interpreter.get_signature_list()
@@ -64,7 +71,7 @@ def test_interpreter_details(name):
 
 
 def test_details_of_every_tensor():
-    check(lambda tflite: tflite.Interpreter(str(shared_file("resnet8_int8.tflite"))).get_tensor_details(), litert)
+    check(lambda tflite: on_plain_kernels(tflite, "resnet8_int8").get_tensor_details(), litert)
 
 
 @pytest.mark.parametrize("name", ["vww_int8", "resnet8_f32"])
@@ -116,6 +123,24 @@ def test_signatures_and_state():
                 interpreter.reset_all_variables()
         raises(ValueError, runner, other=np.zeros(1))
         raises(ValueError, interpreter.get_signature_runner, "other")
+
+    check(script, litert)
+
+
+def test_each_signature_runs_its_own_subgraph_at_any_size():
+    writer = Writer()
+    for key, subgraph in (("SUB", writer.main), ("DIV", writer.subgraph())):
+        a, b = (Input(np.ones(2, np.float32), fields={"shape_signature": [-1]}) for _ in range(2))
+        subgraph.outputs = subgraph.operator(key, [a, b], [Output(shape=(2,), fields={"shape_signature": [-1]})])
+        writer.signature(key, subgraph, {"z": a, "b": b}, {"result": subgraph.outputs[0]})
+
+    def script(tflite):
+        interpreter = tflite.Interpreter(model_content=writer.to_bytes())
+        yield sorted(interpreter.get_signature_list().items())
+        for key, size in (("DIV", 3), ("SUB", 2), ("DIV", 5), ("SUB", 5)):
+            runner = interpreter.get_signature_runner(key)
+            yield Result(runner(z=noise(size, np.float32), b=1 + noise(size, np.float32, seed=1))["result"])
+            yield runner.get_input_details(), runner.get_output_details()
 
     check(script, litert)
 

@@ -53,6 +53,12 @@ def test_text_that_does_not_fit_is_refused(tmp_path, content, dtype, message):
         read(tmp_path / "x.txt", (2,), dtype)
 
 
+def test_an_empty_label_file_is_refused(tmp_path):
+    (tmp_path / "labels.txt").write_text("\n")
+    with pytest.raises(InputError, match="empty file"):
+        read_labels(tmp_path / "labels.txt")
+
+
 def test_text_fills_an_open_axis_and_keeps_every_bit(tmp_path):
     (tmp_path / "x.csv").write_text(f"1,2\n{2**62 + 1},4\n")
     assert read(tmp_path / "x.csv", (None, 2), np.int64).tolist() == [[1, 2], [2**62 + 1, 4]]

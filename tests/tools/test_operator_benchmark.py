@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from armlet.backends.neon.lowering.table import LOWERINGS, load_families
 from armlet.tools.benchmarks.cases import CASES, SIZES
 from armlet.tools.benchmarks.operators import contenders, descriptor_of
 
@@ -28,6 +29,5 @@ def is_planar(case):
 
 
 def test_every_neon_kernel_has_a_case():
-    from armlet.backends.neon.lowering.table import LOWERINGS
-
+    load_families()
     assert set(LOWERINGS) <= {type(case(SIZES["small"]).op) for case in CASES.values()}
