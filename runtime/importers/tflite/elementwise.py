@@ -10,7 +10,7 @@ from armlet import ops
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.tflite import signal
-from armlet.importers.tflite.table import converts, family, fused, require_rank
+from armlet.importers.tflite.table import converts, family, fused
 from armlet.tensor import Quantization, TensorInfo
 from armlet.tracer import Tracer
 
@@ -160,7 +160,6 @@ def fake_quant(net: Tracer, x: Tensor, *, min: float = 0.0, max: float = 0.0, nu
 @converts("BUCKETIZE")
 def bucketize(net: Tracer, x: Tensor, *, boundaries: list[float] | None = None) -> Tensor:
     edges = net.constant(boundaries or [], np.float32)
-    require_rank(edges, "boundaries", 1)
     if x.dtype == np.float64:
         edges = net.cast(edges, np.float64)
     below = net.elementwise("less", net.expand_dims(net.cast(x, edges.dtype), [-1]), edges)

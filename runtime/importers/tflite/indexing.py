@@ -70,19 +70,16 @@ def sparse_to_dense(net: Tracer, indices: Tensor, shape: Tensor, values: Tensor,
     return _scatter(net, "update", dense, indices, net.broadcast_to(_stored(net, values), indices.shape[:1]))
 
 
-def _segments(function: str, net: Tracer, x: Tensor, ids: Tensor, count: int) -> Tensor:
+def _unsorted_segments(function: str, net: Tracer, x: Tensor, ids: Tensor, count: Tensor) -> Tensor:
     """Rows with a negative id go to a spare first segment, which is dropped."""
     require_indices(ids.info)
-    expect(count >= 0 and x.dtype.kind in "if", "numbers, and a count of segments", f"{x.info} and {count}")
+    number = integer(net, count, "the number of segments")
+    expect(number >= 0 and x.dtype.kind in "if", "numbers, and a count of segments", f"{x.info} and {number}")
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     start = {"add": 0, "mul": 1, "max": limits.min, "min": limits.max}[function]
-    segments = net.full((count + 1, *x.shape[ids.rank :]), start, x.info)
+    segments = net.full((number + 1, *x.shape[ids.rank :]), start, x.info)
     places = net.expand_dims(net.add(net.maximum(net.cast(ids, np.int64), -1), 1), [-1])
     return net.along(_scatter(net, function, segments, places, x), 0, slice(1, None))
-
-
-def _unsorted_segments(function: str, net: Tracer, x: Tensor, ids: Tensor, count: Tensor) -> Tensor:
-    return _segments(function, net, x, ids, integer(net, count, "the number of segments"))
 
 
 family(
@@ -95,7 +92,7 @@ family(
 def segment_sum(net: Tracer, x: Tensor, ids: Tensor) -> Tensor:
     require_rank(ids, "segment ids", 1)
     last = integer(net, net.reduce("max", ids), "the last segment") if ids.info.size else -1
-    return _segments("add", net, x, ids, last + 1)
+    return _scatter(net, "add", net.full((last + 1, *x.shape[1:]), 0, x.info), net.expand_dims(ids, [1]), x)
 
 
 @converts("ONE_HOT")

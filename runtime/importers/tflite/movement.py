@@ -9,7 +9,7 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.tflite.table import activate, choice, converts, counting, family, integer, integers, pairs
 from armlet.quantization import dequantize
-from armlet.tensor import broadcast_shapes, normalize_axes, normalize_axis
+from armlet.tensor import Shape, broadcast_shapes, normalize_axes, normalize_axis
 from armlet.tracer import Tracer
 
 
@@ -94,18 +94,24 @@ def split_v(net: Tracer, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]
     return net.split(x, extents, along)
 
 
+def _moving_window(net: Tracer, x: Tensor, starts: Tensor, sizes: Shape) -> Tensor:
+    """A slice that moves from call to call keeps its shape, so one plan serves every position."""
+    cut = [axis for axis, n in enumerate(sizes) if n < x.shape[axis]] or [0]
+    whole = np.array([axis not in cut for axis in range(x.rank)])
+    # An axis that is taken whole must start at 0. Otherwise an index of -1 makes the gather refuse.
+    strayed = net.reduce("max", net.elementwise("and", net.elementwise("not_equal", starts, 0), whole))
+    for axis in cut:
+        cells = net.add(net.along(starts, 0, axis), counting(net, sizes[axis], starts.dtype))
+        x = net.layer(ops.Gather(axis, from_end=False), x, net.where(strayed, -1, cells))
+    return x
+
+
 @converts("SLICE", linear=True)
 def slice_(net: Tracer, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     """A size of -1 reaches to the end."""
     sizes = integers(net, size, "the sizes", x.rank)
-    if begin.value is None and all(0 < n <= extent for n, extent in zip(sizes, x.shape, strict=True)):
-        # A window that moves from call to call keeps its shape, so one plan serves every position.
-        starts = net.reshape(begin, [x.rank])
-        for axis, n in enumerate(sizes):
-            if n < x.shape[axis]:
-                cells = net.add(net.along(starts, 0, axis), counting(net, n, begin.dtype))
-                x = net.layer(ops.Gather(axis, from_end=False), x, cells)
-        return x
+    if begin.value is None and x.rank and all(0 < n <= extent for n, extent in zip(sizes, x.shape, strict=True)):
+        return _moving_window(net, x, net.reshape(begin, [x.rank]), sizes)
     index = []
     for start, n, extent in zip(integers(net, begin, "the start", x.rank), sizes, x.shape, strict=True):
         stop = extent if n == -1 else start + n

@@ -29,7 +29,11 @@ def read(data: Any, folder: Path | None, limits: Limits, signature: str | None =
     signatures = {text(entry["signature_key"]): _signature(entry) for entry in model["signature_defs"]}
     if signature is None:
         first = item(model["subgraphs"], 0, "subgraph")
-        entry: Record = {"subgraph": 0, "inputs": _named(first, "inputs"), "outputs": _named(first, "outputs")}
+        entry: Record = {
+            "subgraph": 0,
+            "inputs": _named(parser, first, "inputs"),
+            "outputs": _named(parser, first, "outputs"),
+        }
     elif isinstance(signature, str) and signature in signatures:
         entry = signatures[signature]
     else:
@@ -53,12 +57,13 @@ def _signature(entry: Record) -> Record:
     return {"subgraph": entry["subgraph_index"], **sides}
 
 
-def _named(subgraph: Record, side: str) -> dict[str, int]:
+def _named(parser: Parser, subgraph: Record, side: str) -> dict[str, int]:
     """A name that is taken already gains its position."""
     indices: dict[str, int] = {}
     for position, index in enumerate(subgraph[side].tolist()):
         name = text(item(subgraph["tensors"], index, "tensor")["name"])
         while name in indices:
             name = f"{name}:{position}"
+        parser.spend(len(name))
         indices[name] = index
     return indices

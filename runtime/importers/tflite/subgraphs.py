@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+import tflite
 
 from armlet import ops
 from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operators
@@ -12,7 +13,7 @@ from armlet.graph import Graph, Layer, State, Tensor
 from armlet.importers.tflite import CONVERTERS
 from armlet.importers.tflite.operators import operator_name, operator_options, require_known
 from armlet.importers.tflite.records import Parser, Record, text
-from armlet.importers.tflite.tensors import Weights, item, tensor_info
+from armlet.importers.tflite.tensors import Weights, item, require_computable, tensor_info
 from armlet.options import Limits
 from armlet.tensor import TensorInfo
 from armlet.tracer import NeedsData, Tracer
@@ -23,6 +24,7 @@ _SUBGRAPH_OPTIONS = {
     "WHILE": {"cond_subgraph_index": "condition", "body_subgraph_index": "body"},
     "STABLEHLO_COMPOSITE": {"decomposition_subgraph_index": "body"},
 }
+_INDEX_TYPES = {tflite.TensorType.INT32: np.int32, tflite.TensorType.INT64: np.int64}
 _INTERMEDIATES = 12  # the most that any kernel has
 
 
@@ -129,7 +131,7 @@ class Body:
     def read(self, index: int, wide_quantization: bool = False) -> Tensor:
         record = self._record(index)
         if index not in self._tensors:
-            info = tensor_info(record, wide_quantization)
+            info = self._info(index, wide_quantization)
             value = self.shared.weights.value(record, info)
             if record["is_variable"]:
                 name = self._variable_name(index)
@@ -144,13 +146,19 @@ class Body:
     def _record(self, index: int) -> Record:
         return item(self.record["tensors"], index, "tensor")
 
+    def _info(self, index: int, wide_quantization: bool = False) -> TensorInfo:
+        info = tensor_info(self._record(index), wide_quantization)
+        self.shared.parser.spend(len(info.name) // 8 + len(info.quantization.scales if info.quantization else ()))
+        return info
+
     def _variable_name(self, index: int) -> str:
         return f"{text(self._record(index)['name'])} ({self.index}.{index})"
 
     def _input(self, index: int) -> Tensor:
         expect(index not in self._tensors, "distinct input tensors", f"tensor {index} twice")
         try:
-            self._tensors[index] = Tensor(tensor_info(self._record(index)))
+            require_computable(self._record(index))
+            self._tensors[index] = Tensor(self._info(index))
         except UnsupportedError as error:
             self.shared.refusals.append(("input", text(self._record(index)["name"]), str(error)))
             return Tensor(TensorInfo(()))
@@ -158,7 +166,7 @@ class Body:
 
     def _write(self, index: int, wide_quantization: bool = False) -> Tensor:
         record = self._record(index)
-        info = tensor_info(record, wide_quantization)
+        info = self._info(index, wide_quantization)
         tensor = Tensor(info if info.rank or record["has_rank"] else info.replace(shape=None))
         if record["is_variable"] and index not in self._tensors:
             self.read(index)
@@ -189,7 +197,12 @@ class Body:
         options = operator_options(self.shared.parser, kind, operator)
         sources, results = operator["inputs"].tolist(), operator["outputs"].tolist()
         inputs = [None if index == -1 else self.read(index, kind == "DEQUANTIZE") for index in sources]
+        for index in results if kind != "DENSIFY" else ():
+            require_computable(self._record(index))
         outputs = [self._write(index, kind == "QUANTIZE") for index in results]
+        if kind in ("ARG_MAX", "ARG_MIN") and outputs and options.get("output_type") in _INDEX_TYPES:
+            # The option decides. Some quantisers went on to declare these indices as uint8.
+            outputs[0].info = outputs[0].info.replace(dtype=_INDEX_TYPES[options["output_type"]], quantization=None)
         if kind not in CONVERTERS:
             custom = ops.Custom(kind, tuple(x.info for x in outputs), options)
             self.layers.append(Layer(custom, tuple(filter(None, inputs)), tuple(outputs), name))
@@ -204,7 +217,7 @@ class Body:
             self._attach_subgraphs(kind, options, inputs, outputs)
         converter = CONVERTERS[kind]
         if "intermediates" in converter.options:
-            infos = [tensor_info(self._record(index)) for index in operator["intermediates"].tolist()[:_INTERMEDIATES]]
+            infos = [self._info(index) for index in operator["intermediates"].tolist()[:_INTERMEDIATES]]
             options["intermediates"] = [[info.scale, info.zero_point] for info in infos]
         converter.check_options(options)
         for slot in converter.updates:

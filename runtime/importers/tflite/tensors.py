@@ -24,6 +24,7 @@ _DTYPES = {name.upper(): name for name in _NUMPY_TYPES.split()} | {
     "BFLOAT16": "float32",
     "RESOURCE": "int32",  # the reader resolves handles, and leaves a number in their place
 }
+_COMPRESSED_ROWS = ("array_segments", "array_indices")
 
 
 def item(items: Sequence[Item], index: int, what: str) -> Item:
@@ -33,6 +34,12 @@ def item(items: Sequence[Item], index: int, what: str) -> Item:
 
 def type_name(tensor: Record) -> str:
     return _TYPE_NAMES.get(tensor["type"], f"number {tensor['type']}")
+
+
+def require_computable(tensor: Record) -> None:
+    """Weights are widened as they are read, but a result would miss its rounding to these types."""
+    if (kind := type_name(tensor)) in (*_PACKED_BITS, "BFLOAT16"):
+        raise UnsupportedError(f"armlet has {kind} only for weights")
 
 
 def details(tensor: Record, index: int) -> dict[str, Any]:
@@ -90,6 +97,7 @@ class Weights:
 
     def __init__(self, parser: Parser, buffers: list[Record], limits: Limits) -> None:
         self._buffers = [parser.payload(x["data"], x["offset"], x["size"]) for x in buffers]
+        self._file_size = len(parser.data)
         self._limits = limits
         self._allocated = 0
 
@@ -107,7 +115,7 @@ class Weights:
         plain = kind == info.dtype.name.upper() and kind != "BOOL" and not tensor["sparsity"]
         if not plain or info.size <= 0 or raw.ctypes.data % info.dtype.alignment:
             self.reserve(info)
-        positions = _sparse_positions(tensor["sparsity"], info) if tensor["sparsity"] else None
+        positions = _sparse_positions(tensor["sparsity"], info, self._file_size) if tensor["sparsity"] else None
         count = info.size if positions is None else len(positions)
         size = -(-count * _PACKED_BITS.get(kind, 16 if kind == "BFLOAT16" else 8 * info.dtype.itemsize) // 8)
         # LiteRT accepts a buffer that was padded for alignment.
@@ -128,7 +136,7 @@ def _decoded(raw: np.ndarray, kind: str, dtype: np.dtype) -> np.ndarray:
     return raw != 0 if kind == "BOOL" else np.require(raw.view(dtype), requirements="A")
 
 
-def _sparse_positions(sparsity: Record, info: TensorInfo) -> np.ndarray:
+def _sparse_positions(sparsity: Record, info: TensorInfo, file_size: int) -> np.ndarray:
     """Where each stored value lies in the flat dense tensor.
 
     Some axes are cut into blocks, which adds an axis for each. The file then walks all axes in an order of its own,
@@ -151,6 +159,8 @@ def _sparse_positions(sparsity: Record, info: TensorInfo) -> np.ndarray:
         extent = extents[axis]
         if level["format"] == tflite.DimensionType.DENSE:
             expect(level["dense_size"] == extent, f"a dense axis of {extent} in {info.name!r}", level["dense_size"])
+            count = max(len(positions), 1) * extent
+            expect(count <= 4 * file_size, f"no more values in {info.name!r} than the file can hold", count)
             positions = (positions[:, None] + np.arange(extent) * strides[axis]).ravel()
             continue
         segments, indices = (np.array(level[key].get("values", []), np.int64) for key in _COMPRESSED_ROWS)
@@ -160,6 +170,3 @@ def _sparse_positions(sparsity: Record, info: TensorInfo) -> np.ndarray:
         expect(rows_fit and within, f"compressed rows that fit sparse tensor {info.name!r} of {info}", "others")
         positions = np.repeat(positions, counts) + indices * strides[axis]
     return positions
-
-
-_COMPRESSED_ROWS = ("array_segments", "array_indices")

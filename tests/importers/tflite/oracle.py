@@ -4,7 +4,6 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import armlet
-from armlet.errors import UnsupportedError
 
 
 def litert(data, kernels=OpResolverType.BUILTIN_REF):
@@ -15,7 +14,10 @@ def litert(data, kernels=OpResolverType.BUILTIN_REF):
         for entry in interpreter.get_input_details():
             interpreter.set_tensor(entry["index"], feed[entry["name"]])
         interpreter.invoke()
-        return [interpreter.get_tensor(entry["index"]) for entry in interpreter.get_output_details()]
+        return [  # LiteRT refuses to copy out a tensor that has no elements
+            interpreter.get_tensor(entry["index"]) if entry["shape"].all() else np.empty(entry["shape"], entry["dtype"])
+            for entry in interpreter.get_output_details()
+        ]
 
     return run
 
@@ -37,12 +39,3 @@ def assert_matches_litert(data, feeds, backends=("ref",), kernels=OpResolverType
     peer, model = litert(data, kernels), armlet.load(data, backends=backends)
     for feed in feeds:
         assert_close(model, feed, peer(feed), **tolerances)
-
-
-def takes(backend, data, feed):
-    """Whether the backend runs the whole model by itself."""
-    try:
-        armlet.load(data, backends=[backend]).run(feed)
-    except UnsupportedError:
-        return False
-    return True

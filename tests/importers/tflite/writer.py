@@ -31,6 +31,7 @@ OPTIONS = {
     }.items()
     for name in names.split()
 }
+FIRST_VERSIONS = {"BROADCAST_TO": 2}
 
 
 @dataclass(eq=False)
@@ -122,6 +123,7 @@ class Subgraph:
         codes = self.writer.model.operatorCodes
         operator = table("Operator", opcode_index=len(codes))
         codes.append(table("OperatorCode", builtin_code=builtin, deprecated_builtin_code=min(builtin, 127)))
+        codes[-1].version = FIRST_VERSIONS.get(name, 1)
         operator.inputs, operator.outputs = list(map(self.tensor, inputs)), list(map(self.tensor, outputs))
         operator.intermediates = list(map(self.tensor, intermediates))
         if builtin == schema.BuiltinOperator.CUSTOM:

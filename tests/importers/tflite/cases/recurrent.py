@@ -1,0 +1,161 @@
+"""Operators with state."""
+
+import numpy as np
+
+from tests.importers.tflite.cases.maker import (
+    FLOAT,
+    HYBRID,
+    RELU,
+    RELU6,
+    TANH,
+    case,
+)
+from tests.importers.tflite.writer import Constant, Output, variable
+
+
+def lstm_weights(m, hybrid=False, cifg=False, peephole=False, projection=False, units=6, depth=5):
+    """The seventeen weights, and the two states."""
+    width = 4 if projection else units
+
+    def gates(make):
+        return [None if cifg else make(), make(), make(), make()]
+
+    peepholes = gates(lambda: m.weights(units, hybrid=hybrid))[:3] if peephole else [None] * 3
+    weights = [
+        *gates(lambda: m.weights(units, depth, hybrid=hybrid)),
+        *gates(lambda: m.weights(units, width, hybrid=hybrid)),
+        *peepholes,
+        *gates(lambda: m.c(units, low=-1, high=1)),
+        *([m.weights(width, units, hybrid=hybrid), m.c(width, low=-1, high=1)] if projection else [None] * 2),
+    ]
+    return weights, [variable((2, width)), variable((2, units))]
+
+
+def lstm(shape, norm=False, options=None, **features):
+    def build(m):
+        weights, states = lstm_weights(m, **features)
+        norms = [m.c(6, low=0.5, high=1) if norm and w else None for w in weights[:4]]
+        return [m.x(*shape), *weights, *states, *norms], m.y(), {"fused_activation_function": TANH} | (options or {})
+
+    return build
+
+
+def integer_lstm(shape, norm=False, cifg=False, projection=False, options=None):
+    def build(m):
+        width, state = 4 if projection else 6, (1 / 128, 3)
+
+        def gates(make):
+            return [None if cifg else make(), make(), make(), make()]
+
+        def integers(count, high, dtype, scale=1.0):
+            return Constant(m.random.integers(high // 3, high, count, dtype), (scale, 0))
+
+        inputs = [
+            m.x(*shape),
+            *gates(lambda: m.weights(6, 5)),
+            *gates(lambda: m.weights(6, width)),
+            *[None] * 3,
+            *gates(lambda: integers(6, 2**23 if norm else 9000, np.int32)),
+            *([m.weights(4, 6), integers(4, 9000, np.int32)] if projection else [None] * 2),
+            variable((2, width), np.int8, state),
+            variable((2, 6), np.int16, (2**-11, 0)),
+            *(gates(lambda: integers(6, 32000, np.int16, 2**-15)) if norm else [None] * 4),
+        ]
+        between = [Output(np.int16, (2**-11, 0)) for _ in range(4)] + [Output(np.int8, state)]
+        fixed = {"fused_activation_function": TANH, "cell_clip": 10.0, "intermediates": between}
+        return inputs, Output(np.int8, state), fixed | (options or {})
+
+    return build
+
+
+EVERYTHING = {"cifg": True, "peephole": True, "projection": True, "norm": True}
+CLIPS = {"cell_clip": 0.8, "proj_clip": 0.7}
+for operator, shape in (("LSTM", (2, 5)), ("UNIDIRECTIONAL_SEQUENCE_LSTM", (2, 3, 5))):
+    case(operator, FLOAT, lstm(shape))
+    case(operator, FLOAT, lstm(shape, options=CLIPS, **EVERYTHING), "everything")
+    case(operator, FLOAT, lstm(shape, peephole=True, options={"fused_activation_function": RELU6}), "relu6")
+    case(operator, FLOAT, lstm(shape, **HYBRID), "hybrid")
+    case(
+        operator, FLOAT, lstm(shape, options={"asymmetric_quantize_inputs": True}, **HYBRID, **EVERYTHING), "hybrid-all"
+    )
+    case(operator, "int8", integer_lstm(shape))
+    case(operator, "int8", integer_lstm(shape, norm=True, cifg=True, projection=True), "everything")
+case("UNIDIRECTIONAL_SEQUENCE_LSTM", FLOAT, lstm((3, 2, 5), options={"time_major": True}), "time-major")
+
+
+def bidirectional_lstm(auxiliary, hybrid=False, **options):
+    def build(m):
+        (forward, forward_states), (backward, backward_states) = (lstm_weights(m, hybrid) for _ in range(2))
+        shape = (3, 2, 5) if options["time_major"] else (2, 3, 5)
+        extra = [m.weights(6, 5) if auxiliary == "weighted" else None for _ in range(8)]
+        inputs = [
+            m.x(*shape),
+            *forward,
+            *backward,
+            *forward_states,
+            *backward_states,
+            auxiliary and m.x(*shape),
+            *extra,
+        ]
+        return (
+            inputs,
+            [m.y() for _ in range(2 - options["merge_outputs"])],
+            {"fused_activation_function": TANH} | options,
+        )
+
+    return build
+
+
+def rnn_weights(m, hybrid):
+    return [m.weights(6, 5, hybrid=hybrid), m.weights(6, 6, hybrid=hybrid), m.c(6), variable((2, 6))]
+
+
+def bidirectional_rnn(auxiliary, hybrid=False, **options):
+    def build(m):
+        shape = (3, 2, 5) if options["time_major"] else (2, 3, 5)
+        extra = [m.weights(6, 5) if auxiliary == "weighted" else None for _ in range(2)]
+        inputs = [m.x(*shape), *rnn_weights(m, hybrid), *rnn_weights(m, hybrid), auxiliary and m.x(*shape), *extra]
+        return (
+            inputs,
+            [m.y() for _ in range(2 - options["merge_outputs"])],
+            {"fused_activation_function": TANH} | options,
+        )
+
+    return build
+
+
+for operator, both in (
+    ("BIDIRECTIONAL_SEQUENCE_LSTM", bidirectional_lstm),
+    ("BIDIRECTIONAL_SEQUENCE_RNN", bidirectional_rnn),
+):
+    # LiteRT is no oracle for two forms. Its batch-major LSTM with merged outputs reads memory that it has not set,
+    # and its time-major hybrid RNN runs the sequence several times over.
+    case(operator, FLOAT, both(None, time_major=True, merge_outputs=True))
+    case(operator, FLOAT, both(None, True, time_major=False, merge_outputs=False), "hybrid")
+    case(operator, FLOAT, both("weighted", time_major=True, merge_outputs=False), "auxiliary")
+    case(operator, FLOAT, both("plain", time_major=True, merge_outputs=False), "second-input")
+for label, hybrid in (("", False), ("hybrid", True)):
+    relu = {"fused_activation_function": RELU}
+    case("RNN", FLOAT, lambda m, h=hybrid, o=relu: ([m.x(2, 5), *rnn_weights(m, h)], m.y(), o), label)
+    case(
+        "UNIDIRECTIONAL_SEQUENCE_RNN",
+        FLOAT,
+        lambda m, h=hybrid, o=relu: ([m.x(2, 3, 5), *rnn_weights(m, h)], m.y(), o),
+        label,
+    )
+
+
+def svdf(hybrid):
+    def build(m):
+        state = variable((2, 24), *((np.int16, (2**-12, 0)) if m.quantized else ()))
+        time = m.weights(6, 4, hybrid=hybrid)
+        if m.quantized:
+            time = Constant(time.value.astype(np.int16) * 50, (2**-14, 0))
+        inputs = [m.x(2, 5), m.weights(6, 5, hybrid=hybrid), time, m.bias(3, state, time), state]
+        return inputs, m.y(), {"rank": 2, "fused_activation_function": RELU}
+
+    return build
+
+
+case("SVDF", "float32 int8", svdf(False))
+case("SVDF", FLOAT, svdf(True), "hybrid")

@@ -1,0 +1,81 @@
+"""Convolution, products, pooling and resizing."""
+
+from tests.importers.tflite.cases.maker import (
+    ALL,
+    BYTES,
+    FLOAT,
+    HYBRID,
+    RELU,
+    RELU6,
+    SAME,
+    SIGNED,
+    VALID,
+    case,
+)
+
+
+def weighted(x_shape, weights_shape, axis, hybrid=False, per_channel=True, bias=True, output_shape=None, **options):
+    def build(m):
+        x, weights = m.x(*x_shape), m.weights(*weights_shape, axis=axis if per_channel else None, hybrid=hybrid)
+        inputs = [x, weights] if output_shape is None else [list(output_shape), weights, x]
+        return [*inputs, *([m.bias(weights_shape[axis], x, weights)] if bias else [])], m.y(-9, 10), options
+
+    return build
+
+
+def strided(h=1, w=1, padding=SAME, **options):
+    return {"stride_h": h, "stride_w": w, "padding": padding, **options}
+
+
+DILATED = {"dilation_h_factor": 2, "dilation_w_factor": 3}
+for label, options in {
+    "same": strided(2, 1, fused_activation_function=RELU6),
+    "dilated": strided(padding=VALID, **DILATED),
+}.items():
+    for operator, shape, axis in (("CONV_2D", (5, 3, 2, 4), 0), ("DEPTHWISE_CONV_2D", (1, 3, 2, 8), 3)):
+        case(operator, ALL, weighted((2, 8, 7, 4), shape, axis, **options), label)
+        case(operator, FLOAT, weighted((2, 8, 7, 4), shape, axis, **HYBRID, **options), f"hybrid-{label}")
+case("CONV_2D", FLOAT, weighted((2, 8, 7, 4), (5, 3, 2, 4), 0, per_channel=False, **HYBRID, **strided()), "one-scale")
+case("CONV_2D", SIGNED, weighted((1, 5, 5, 6), (4, 3, 3, 3), 0, **strided()), "grouped")
+VOLUME = {"stride_d": 2, "dilation_d_factor": 1, **strided(1, 2)}
+case("CONV_3D", FLOAT, weighted((1, 5, 4, 6, 3), (3, 2, 2, 3, 4), 4, **VOLUME, fused_activation_function=RELU))
+case("CONV_3D", FLOAT, weighted((1, 5, 6, 6, 3), (3, 2, 2, 3, 4), 4, bias=False, **VOLUME, **DILATED), "dilated")
+case("CONV_3D_TRANSPOSE", FLOAT, weighted((1, 3, 4, 3, 2), (3, 2, 3, 4, 2), 3, output_shape=(1, 6, 4, 5, 4), **VOLUME))
+for label, size, options in (
+    ("same", (8, 5), strided(2, 2, fused_activation_function=RELU)),
+    ("valid", (10, 10), strided(2, 3, VALID)),
+):
+    shapes = (2, 4, 3, 3), (5, 3, 4, 3), 0
+    case("TRANSPOSE_CONV", ALL, weighted(*shapes, output_shape=(2, *size, 5), **options), label)
+    case("TRANSPOSE_CONV", FLOAT, weighted(*shapes, output_shape=(2, *size, 5), **HYBRID, **options), f"hybrid-{label}")
+case("FULLY_CONNECTED", ALL, weighted((2, 3, 4), (5, 12), 0, per_channel=False, fused_activation_function=RELU))
+case("FULLY_CONNECTED", SIGNED, weighted((2, 3, 12), (5, 12), 0, keep_num_dims=True), "keep-dims")
+case("FULLY_CONNECTED", BYTES, weighted((3, 12), (5, 12), 0, per_channel=False, bias=False), "no-bias")
+for asymmetric in (False, True):
+    option, label = {"asymmetric_quantize_inputs": asymmetric}, "hybrid" + "-asymmetric" * asymmetric
+    case("FULLY_CONNECTED", FLOAT, weighted((3, 12), (5, 12), 0, **HYBRID, **option), label)
+    case(
+        "BATCH_MATMUL",
+        FLOAT,
+        weighted((2, 3, 12), (2, 12, 5), 2, per_channel=False, bias=False, **HYBRID, **option),
+        label,
+    )
+case("BATCH_MATMUL", SIGNED, lambda m: ([m.x(2, 1, 3, 4), m.x(3, 4, 5, low=-1, high=1)], m.y(-9, 9), {"adj_x": False}))
+case(
+    "BATCH_MATMUL",
+    SIGNED,
+    lambda m: ([m.x(2, 4, 3), m.x(5, 4, low=-1, high=1)], m.y(-9, 9), {"adj_x": True, "adj_y": True}),
+    "adjoint",
+)
+for label, options in {"same": strided(2, 1), "valid": strided(1, 2, VALID, fused_activation_function=RELU)}.items():
+    window = {"filter_height": 3, "filter_width": 2, **options}
+    case("MAX_POOL_2D AVERAGE_POOL_2D", ALL, lambda m, o=window: ([m.x(2, 6, 7, 5)], m.y(), o), label)
+    case("L2_POOL_2D", FLOAT, lambda m, o=window: ([m.x(2, 6, 7, 5)], m.y(), o), label)
+for label in ("", "align_corners", "half_pixel_centers"):
+    options = {"align_corners": False} | ({label: True} if label else {})
+    resize = lambda m, o=options: ([m.x(1, 4, 7, 3), [9, 5]], m.y(), o)  # noqa: E731
+    case("RESIZE_NEAREST_NEIGHBOR", ALL, resize, label)
+    case("RESIZE_BILINEAR", "float32 uint8", resize, label)
+    # LiteRT's signed kernels hold positions in ten fractional bits, which are exact only at such sizes.
+    size = [7, 13] if label == "align_corners" else [8, 14]
+    case("RESIZE_BILINEAR", "int8 int16", lambda m, o=options, s=size: ([m.x(1, 4, 7, 3), s], m.y(), o), label)

@@ -1,0 +1,205 @@
+"""Subgraphs, and the state that passes through them."""
+
+import numpy as np
+import pytest
+
+import armlet
+from armlet.errors import LimitError, ModelError, UnsupportedError
+from armlet.options import Limits
+from tests.importers.tflite.cases import CASES
+from tests.importers.tflite.oracle import assert_matches_litert
+from tests.importers.tflite.writer import Constant, Input, Output, Writer
+
+each_backend = pytest.mark.parametrize("backends", [["ref"], ["neon", "ref"]], ids=["ref", "neon"])
+PAIR = np.float32([1, 2])
+
+
+def pair():
+    return Output(shape=(2,))
+
+
+def apply(graph, name, *inputs, output=None, **options):
+    return graph.operator(name, inputs, [output or pair()], **options)[0]
+
+
+def handle(graph, name="total"):
+    return apply(graph, "VAR_HANDLE", output=Output("resource"), container="", shared_name=name)
+
+
+def accumulate(graph, variable, x):
+    total = apply(graph, "ADD", apply(graph, "READ_VARIABLE", variable), x)
+    graph.operator("ASSIGN_VARIABLE", [variable, total], [])
+    return total
+
+
+def with_initializer():
+    model = Writer()
+    init = model.subgraph()
+    start = apply(init, "FILL", [2], np.float32(10))
+    init.operator("ASSIGN_VARIABLE", [handle(init), start], [])
+    model.main.operator("CALL_ONCE", [], [], init_subgraph_index=init.index)
+    return model
+
+
+def add_loop(model, count, carried, step):
+    """Add `while i < count: carried = step(body, *carried)`, and give the final values."""
+
+    def inputs():
+        like = [
+            Input(PAIR, fields={"type": 13, "shape": []}) if x.dtype == "resource" else Input(PAIR) for x in carried
+        ]
+        return [Input(np.int32(0)), Input(np.int32(0)), *like]
+
+    i, limit, *_ = arguments = inputs()
+    condition = model.subgraph(*arguments)
+    condition.outputs = [apply(condition, "LESS", i, limit, output=Output(bool))]
+    i, limit, *values = arguments = inputs()
+    body = model.subgraph(*arguments)
+    body.outputs = [apply(body, "ADD", i, 1, output=Output(np.int32)), limit, *step(body, i, *values)]
+    results = [Output(np.int32), Output(np.int32), *(Output(x.dtype, shape=x.shape) for x in carried)]
+    indices = {"cond_subgraph_index": condition.index, "body_subgraph_index": body.index}
+    return model.main.operator("WHILE", [0, count, *carried], results, **indices)[2:]
+
+
+def doubling_loop(count):
+    model = Writer()
+    model.main.outputs = add_loop(model, count, [Input(PAIR, name="x")], lambda body, i, x: [apply(body, "ADD", x, x)])
+    return model.to_bytes()
+
+
+def branching_model():
+    model = with_initializer()
+    x, y = Input(PAIR), Input(PAIR)
+    adds, leaves = model.subgraph(x), model.subgraph(y)
+    adds.outputs, leaves.outputs = [accumulate(adds, handle(adds), x)], [apply(leaves, "NEG", y)]
+    indices = {"then_subgraph_index": adds.index, "else_subgraph_index": leaves.index}
+    result = apply(model.main, "IF", Input([True], name="add"), Input(PAIR, name="x"), **indices)
+    model.main.outputs = [result, apply(model.main, "READ_VARIABLE", handle(model.main))]
+    return model.to_bytes()
+
+
+@each_backend
+def test_a_variable_persists_until_it_is_reset(backends):
+    model = with_initializer()
+    model.main.outputs = [accumulate(model.main, handle(model.main), Input(PAIR))]
+    assert_matches_litert(model.to_bytes(), [model.main.feed] * 3, backends)
+    loaded = armlet.load(model.to_bytes(), backends=backends)
+    totals = [next(iter(loaded.run(PAIR).values())).tolist() for _ in range(2)]
+    loaded.reset_state()
+    assert [*totals, next(iter(loaded.run(PAIR).values())).tolist()] == [[11, 12], [12, 14], [11, 12]]
+
+
+@each_backend
+def test_a_variable_may_hold_the_input_itself(backends):
+    model = with_initializer()
+    variable = handle(model.main)
+    model.main.outputs = [apply(model.main, "READ_VARIABLE", variable)]
+    model.main.operator("ASSIGN_VARIABLE", [variable, Input(PAIR, name="x")], [])
+    loaded, x = armlet.load(model.to_bytes(), backends=backends), PAIR.copy()
+    assert next(iter(loaded.run(x).values())).tolist() == [10, 10]
+    x[:] = 7
+    assert next(iter(loaded.run(x).values())).tolist() == [1, 2]
+
+
+def test_recurrent_state_is_reset_to_the_zero_point():
+    data, feed = next(case for case in CASES if str(case) == "LSTM-int8").model()
+    model = armlet.load(data, backends=["ref"])
+    first, second = (next(iter(model.run(feed).values())) for _ in range(2))
+    model.reset_state()
+    assert not np.array_equal(first, second)
+    np.testing.assert_array_equal(next(iter(model.run(feed).values())), first)
+
+
+@each_backend
+def test_only_the_branch_that_runs_changes_a_variable(backends):
+    feeds = [{"add": np.array([add]), "x": PAIR} for add in (True, False, False, True)]
+    assert_matches_litert(branching_model(), feeds, backends)
+
+
+@each_backend
+def test_a_loop_whose_count_is_an_input(backends):
+    feeds = [{"count": np.array(count, np.int32), "x": PAIR} for count in (3, 0, 5)]
+    assert_matches_litert(doubling_loop(Input(np.int32(0), name="count")), feeds, backends)
+
+
+def test_a_counted_loop_is_unrolled():
+    data, kinds = doubling_loop(4), []
+    assert_matches_litert(data, [{"x": PAIR}])
+    armlet.load(data, backends=["ref"]).debug(PAIR, lambda layer, outputs: kinds.append(layer.op.kind))
+    assert kinds == ["add"] * 4
+
+
+def test_a_long_counted_loop_goes_on_after_the_unrolled_trips():
+    model = Writer()
+    model.main.outputs = add_loop(model, 1100, [Input(PAIR)], lambda body, i, x: [apply(body, "ADD", x, np.float32(1))])
+    assert_matches_litert(model.to_bytes(), [model.main.feed])
+
+
+def test_a_loop_whose_shapes_depend_on_data():
+    def append_large_values(body, i, x):
+        large = apply(
+            body, "WHERE", apply(body, "GREATER", x, np.float32(1), output=Output(bool)), output=Output(np.int64)
+        )
+        return [apply(body, "CONCATENATION", x, apply(body, "GATHER_ND", x, large), axis=0)]
+
+    model = Writer()
+    model.main.outputs = add_loop(model, 2, [Input(PAIR)], append_large_values)
+    (result,) = armlet.load(model.to_bytes(), backends=["ref"]).run(PAIR).values()
+    assert result.tolist() == [1, 2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("count", [3, Input(np.int32(3))], ids=["unrolled", "looped"])
+def test_a_loop_updates_a_variable_through_a_handle_that_it_carries(count):
+    model = with_initializer()
+    carried = [handle(model.main), Input(PAIR)]
+    variable, x = add_loop(model, count, carried, lambda body, i, v, x: [v, accumulate(body, v, x)])
+    model.main.outputs = [x, apply(model.main, "READ_VARIABLE", variable)]
+    loaded = armlet.load(model.to_bytes(), backends=["ref"])
+    for want in ([44, 48], [180, 200]):
+        assert [x.tolist() for x in loaded.run(model.main.feed).values()] == [want, want]
+
+
+def test_an_endless_loop_stops_at_the_limit():
+    model = armlet.load(doubling_loop(Input(np.int32(0), name="count")), backends=["ref"], limits=Limits(loop_trips=9))
+    with pytest.raises(LimitError, match="loop_trips"):
+        model.run({"count": np.array(2**30, np.int32), "x": PAIR})
+
+
+def nested_composites(depth, recursive=False):
+    model = Writer()
+    graph, x = model.main, Input(PAIR)
+    for _ in range(depth):
+        argument = Input(PAIR)
+        inner = model.subgraph(argument)
+        options = {"name": "odml.example", "decomposition_subgraph_index": inner.index}
+        graph.outputs = graph.operator("STABLEHLO_COMPOSITE", [x], [pair()], **options)
+        graph, x = inner, argument
+    last = ("STABLEHLO_COMPOSITE", {"decomposition_subgraph_index": 1}) if recursive else ("NEG", {})
+    graph.outputs = graph.operator(last[0], [x], [pair()], **last[1])
+    return model.to_bytes()
+
+
+def test_a_composite_runs_its_decomposition():
+    (result,) = armlet.load(nested_composites(2), backends=["ref"]).run(PAIR).values()
+    assert result.tolist() == [-1, -2]
+
+
+def test_subgraphs_may_not_recur_or_nest_without_bound():
+    with pytest.raises(ModelError, match="do not call themselves"):
+        armlet.load(nested_composites(2, recursive=True), backends=["ref"])
+    with pytest.raises(LimitError, match="nesting"):
+        armlet.load(nested_composites(400), backends=["ref"])
+
+
+def test_a_variable_that_nothing_sets_is_refused():
+    model = Writer()
+    model.main.outputs = [apply(model.main, "READ_VARIABLE", handle(model.main))]
+    with pytest.raises(ModelError, match="to be given a value"):
+        armlet.load(model.to_bytes(), backends=["ref"])
+
+
+def test_a_handle_that_is_computed_is_refused():
+    model = Writer()
+    model.main.outputs = [apply(model.main, "READ_VARIABLE", Constant(np.int32([0])))]
+    with pytest.raises(UnsupportedError, match="which variable"):
+        armlet.load(model.to_bytes(), backends=["ref"])

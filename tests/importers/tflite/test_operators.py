@@ -1,0 +1,187 @@
+"""Each operator as a model of its own, against LiteRT's reference kernels or NumPy."""
+
+import itertools
+import struct
+
+import numpy as np
+import pytest
+from ai_edge_litert.interpreter import OpResolverType
+
+import armlet
+from armlet.errors import InputError, ModelError
+from armlet.importers.tflite import OPERATORS
+from tests.importers.tflite.cases import CASES
+from tests.importers.tflite.cases.maker import SAME, TANH, VALID, Maker
+from tests.importers.tflite.oracle import assert_close, assert_matches_litert, litert
+from tests.importers.tflite.writer import Constant, Input, Output, single_operator
+
+# The five core workloads must run on each backend with no other to fall back on.
+CORE = ("RANK", "SHAPE", "STRIDED_SLICE", "ARG_MAX", "ARG_MIN")
+TESTED_ELSEWHERE = {
+    *("MaxPool3D", "AveragePool3D", "Convolution2DTransposeBias"),  # below
+    *("IF", "WHILE", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE", "STABLEHLO_COMPOSITE", "DENSIFY"),
+}
+each_backend = pytest.mark.parametrize("backend", ["ref", "neon"])
+
+
+def run(data, feed):
+    return list(armlet.load(data, backends=["ref"]).run(feed).values())
+
+
+def test_every_operator_has_a_case():
+    assert set(OPERATORS) == {case.operator for case in CASES} | TESTED_ELSEWHERE
+
+
+@each_backend
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_matches_litert(case, backend):
+    data, feed = case.model()
+    calls = 5 if case.operator.endswith(("LSTM", "RNN", "SVDF")) else 1
+    backends = [backend] if backend == "ref" or case.operator in CORE else [backend, "ref"]
+    assert_matches_litert(data, [feed] * calls, backends, **case.tolerances)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.tolerances.get("steps", 1) > 1], ids=str)
+def test_16_bit_curves_are_within_a_step_of_the_float_kernel(case):
+    (x,), (y,), _ = case.parts()
+    data, feed = single_operator(case.operator, [Input(x.value * np.float32(x.quantization[0]))], [Output()])
+    (exact,) = litert(data)(feed)
+    np.testing.assert_allclose(run(*case.model())[0], exact / y.quantization[0], rtol=0, atol=1)
+
+
+@each_backend
+@pytest.mark.parametrize("dtype", ["float32", "int8", "uint8", "int16"])
+@pytest.mark.parametrize("name", ["MaxPool3D", "AveragePool3D"])
+@pytest.mark.parametrize("padding", ["SAME", "VALID"])
+def test_3d_pooling_matches_numpy(name, padding, dtype, backend):
+    maker = Maker(dtype, 0)
+    x = maker.x(2, 5, 4, 6, 3)
+    options = {"ksize": [1, 3, 2, 3, 1], "strides": [1, 2, 1, 2, 1], "padding": padding, "data_format": "NDHWC"}
+    data, feed = single_operator(name, [x], [maker.y()], **options)
+    pads = [(0, 0), (1, 1), (0, 1), (0, 1), (0, 0)] if padding == "SAME" else 0
+    padded = np.pad(x.value.astype(np.float64), pads, constant_values=np.nan)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 2, 3), (1, 2, 3))[:, ::2, :, ::2]
+    want = (np.nanmax if name == "MaxPool3D" else np.nanmean)(windows, (-3, -2, -1))
+    assert_close(
+        armlet.load(data, backends=[backend]), feed, [(np.rint(want) if x.quantization else want).astype(dtype)]
+    )
+
+
+@pytest.mark.parametrize("activation", ["kTfLiteActRelu", "RELU"])
+def test_3d_pooling_applies_its_activation(activation):
+    options = {"ksize": [1] * 5, "strides": [1] * 5, "padding": "VALID", "activation": activation}
+    x = Input(np.float32([-1, 2]).reshape(1, 1, 1, 1, 2))
+    assert run(*single_operator("MaxPool3D", [x], [Output()], **options))[0].ravel().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(("padding", "window", "size"), [(SAME, 2, 8), (SAME, 4, 8), (SAME, 3, 8), (VALID, 3, 9)])
+def test_mediapipe_transposed_convolution_matches_xnnpack(padding, window, size):
+    maker = Maker("float32", 0)
+    data, feed = single_operator(
+        "Convolution2DTransposeBias",
+        [maker.x(1, 4, 4, 3), maker.c(2, window, window, 3), maker.c(2)],
+        [Output(shape=(1, size, size, 2))],
+        custom_options=struct.pack("<3i", padding + 1, 2, 2),
+    )
+    assert_matches_litert(data, [feed], kernels=OpResolverType.AUTO)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_fused_tanh_is_applied_to_the_whole_range(dtype):
+    maker = Maker(dtype, 0)
+    a, b, y = maker.x(50), maker.x(50), maker.y(-1, 1)
+    (got,) = run(*single_operator("ADD", [a, b], [y], fused_activation_function=TANH))
+
+    def real(values, tensor):
+        scale, zero_point = tensor.quantization or (1, 0)
+        return (values.astype(np.float64) - zero_point) * scale
+
+    np.testing.assert_allclose(real(got, y), np.tanh(real(a.value, a) + real(b.value, b)), atol=2 / 255)
+
+
+@each_backend
+@pytest.mark.parametrize("name", ["CONV_2D", "FULLY_CONNECTED"])
+def test_float16_tensors_match_float32(name, backend):
+    def model(dtype):
+        maker = Maker("float16", 0)
+        x, weights, bias = maker.x(1, 3, 3, 4), maker.weights(5, *[1, 1] * (name == "CONV_2D"), 4), maker.c(5)
+        inputs = [type(tensor)(tensor.value.astype(dtype)) for tensor in (x, weights, bias)]
+        options = {"stride_h": 1, "stride_w": 1} if name == "CONV_2D" else {}
+        return single_operator(name, inputs, [Output(dtype)], **options)
+
+    (data, feed), (wide_data, wide_feed) = model(np.float16), model(np.float32)
+    want = litert(wide_data)(wide_feed)[0].astype(np.float16)
+    assert_close(armlet.load(data, backends=[backend, "ref"]), feed, [want], tolerance=2e-3)
+
+
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_dynamic_range_product_of_zeros_is_the_bias(asymmetric):
+    maker = Maker("float32", 0)
+    inputs = [Input(np.zeros((1, 4), np.float32)), maker.weights(3, 4, hybrid=True), maker.c(3)]
+    (got,) = run(*single_operator("FULLY_CONNECTED", inputs, [Output()], asymmetric_quantize_inputs=asymmetric))
+    np.testing.assert_array_equal(got[0], inputs[2].value)
+
+
+def test_dynamic_range_products_are_taken_in_integers():
+    products = []
+
+    def note(layer, outputs):
+        if layer.op.kind in ("Conv", "MatMul"):
+            products.append([x.dtype.name for x in (*layer.inputs, *layer.outputs)])
+
+    hybrid = [case for case in CASES if "hybrid" in case.label and case.operator not in ("SVDF", "EMBEDDING_LOOKUP")]
+    for _, (case, *_) in itertools.groupby(hybrid, lambda case: case.operator):
+        data, feed = case.model()
+        products.clear()
+        armlet.load(data, backends=["ref"]).debug(feed, note)
+        assert products and all(types == ["int8", "int8", "int32"] for types in products), case
+
+
+ROWS = Constant(np.ones((3, 2), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs"),
+    [
+        ("GATHER", [ROWS, Input(np.int32([-1]))]),
+        ("GATHER_ND", [ROWS, Input(np.int32([[0, 2]]))]),
+        ("EMBEDDING_LOOKUP", [Input(np.int32([3])), ROWS]),
+        ("SCATTER_ND", [Input(np.int32([[0], [1], [3]])), ROWS, [3, 2]]),
+        ("SLICE", [ROWS, Input(np.int32([2, 0])), [2, 2]]),
+        ("SLICE", [ROWS, Input(np.int32([0, 1])), [2, 2]]),
+        ("SEGMENT_SUM", [ROWS, Input(np.int32([-1, 0, 1]))]),
+        ("UNSORTED_SEGMENT_SUM", [ROWS, Input(np.int32([0, 1, 2])), 2]),
+    ],
+)
+def test_an_index_out_of_range_is_an_error(name, inputs):
+    with pytest.raises(InputError, match="out of range"):
+        run(*single_operator(name, inputs, [Output()]))
+
+
+X = Input(np.ones((1, 3, 3, 2), np.float32))
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "options", "message"),
+    [
+        ("ADD", [X], {}, "a tensor for input 1"),
+        ("RELU", [X, X], {}, "at most 1 inputs"),
+        ("CONCATENATION", [X, None], {}, "a tensor for every input"),
+        ("ARG_MAX", [X, 4], {"output_type": 2}, r"an axis in \[-4, 3\], got 4"),
+        ("SLICE", [X, [0, 2, 0, 0], [1, 2, 1, 1]], {}, "a start of 2 and a size of 2"),
+        ("STRIDED_SLICE", [X, [0], [1], [0]], {}, "strides that are not zero"),
+        ("MIRROR_PAD", [ROWS, [[3, 0], [0, 0]]], {}, "large enough to mirror"),
+        ("RANGE", [0, 5, -1], {}, "a delta that leads from 0 to 5"),
+        ("FULLY_CONNECTED", [X, Constant(np.ones((2, 2), np.int8))], {}, "quantised 8-bit weights"),
+        ("LESS", [X, X], {}, "an output of"),
+        (
+            "MAX_POOL_2D",
+            [X],
+            {"padding": VALID, "filter_height": 7, "filter_width": 1, "stride_h": 2, "stride_w": 1},
+            "a window within",
+        ),
+    ],
+)
+def test_a_malformed_operator_names_its_layer(name, inputs, options, message):
+    with pytest.raises(ModelError, match=rf"layer 'result' \({name}\): expected .*{message}"):
+        run(*single_operator(name, inputs, [Output(name="result")], **options))
