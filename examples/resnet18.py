@@ -67,7 +67,7 @@ def main(photo: Path) -> None:
     for index in np.argsort(-probabilities)[:5]:
         print(f"{probabilities[index]:8.1%}  {labels[str(index)]}")
     target = chosen_target(model.options)
-    print(f"{seconds * 1e3:.1f} ms an inference, on {model.options.thread_count} threads of {host().cpu}")
+    print(f"{seconds * 1e3:.1f} ms an inference, on {host().cpu} (threads: {model.options.thread_count})")
     print(f"neon backend, target {target.name} ({target.description})")
 
 

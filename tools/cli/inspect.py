@@ -136,8 +136,8 @@ def _print_report(report: dict[str, Any], failure: str) -> None:
         work = count(layer["multiply_adds"]) if layer["multiply_adds"] else ""
         outputs = " ".join(layer["outputs"]).replace("quantised ", "")
         notes = "; ".join(filter(None, [*reasons, layer["fusion"]]))
-        rows.append([shortened(layer["layer"], 32), layer["operator"], outputs, work, layer["backend"], notes])
-    print_table(["layer", "operator", "output", ">mul-adds", "backend", "fusion and reasons"], rows)
+        rows.append([shortened(layer["layer"], 30), layer["operator"], outputs, work, layer["backend"], notes])
+    print_table(["layer", "operator", "output", ">mul-adds", "backend", "notes"], rows)
 
 
 def _print_assembly(model: Model, wanted: str, target: str | None, as_json: bool) -> None:

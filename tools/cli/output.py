@@ -12,6 +12,7 @@ import click
 from armlet.tools.text import printable
 
 _UNLIMITED_WIDTH = 10_000
+_LONGEST_UNWRAPPED = 22
 
 
 def print_line(text: str = "") -> None:
@@ -28,20 +29,16 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]], markdo
     """A column whose heading starts with ">" is set to the right. A Markdown table is never wrapped."""
     from rich import box
     from rich.console import Console
-    from rich.table import Column, Table
+    from rich.table import Table
 
-    table = Table(
-        *(
-            Column(name.lstrip(">"), justify="right" if name[:1] == ">" else "left", overflow="fold")
-            for name in columns
-        ),
-        box=box.MARKDOWN if markdown else box.SIMPLE_HEAD,
-        show_edge=markdown,
-        pad_edge=markdown,
-    )
-    for row in rows:
-        cells = map(printable, row)
-        table.add_row(*(map(_markdown_text, cells) if markdown else cells))
+    cells = [[_markdown_text(printable(cell)) if markdown else printable(cell) for cell in row] for row in rows]
+    table = Table(box=box.MARKDOWN) if markdown else Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    for position, name in enumerate(columns):
+        is_short = all(len(row[position]) <= _LONGEST_UNWRAPPED for row in cells)
+        justify: Any = "right" if name.startswith(">") else "left"
+        table.add_column(name.lstrip(">"), justify=justify, overflow="fold", no_wrap=is_short)
+    for row in cells:
+        table.add_row(*row)
     width = None if sys.stdout.isatty() and not markdown else _UNLIMITED_WIDTH
     console = Console(markup=False, emoji=False, highlight=False, width=width)
     with console.capture() as captured:
@@ -72,7 +69,7 @@ def _plain_data(value: Any) -> Any:
 
 
 def duration(seconds: float | None) -> str:
-    return "-" if seconds is None else _scaled(seconds * 1e6, ("us", "ms", "s"))
+    return "-" if seconds is None else _scaled(seconds * 1e9, ("ns", "us", "ms", "s"))
 
 
 def size(nbytes: float) -> str:

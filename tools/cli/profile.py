@@ -57,9 +57,11 @@ def profile(request: Request, iterations: int, top: int | None, trace: Path | No
     if as_json:
         print_json({"seconds": total, "threads": threads, "peak_gops_per_core": peaks, "workloads": shown})
         return
-    print_line(f"{duration(total)} in {len(rows)} workloads on {threads} threads, each the median of {iterations} runs")
+    print_line(
+        f"{duration(total)} in all, from the medians of {iterations} runs. Workloads: {len(rows)}. Threads: {threads}."
+    )
     print_line(f"One core's peak: {peaks['float']:.0f} GOP/s in float32, {peaks['integer']:.0f} GOP/s in 8 bits")
-    columns = ["workload", "layers", "backend", ">time", ">share", ">multiply-adds", ">GOP/s", ">of peak"]
+    columns = ["workload", "layers", "backend", ">time", ">share", ">mul-adds", ">GOP/s", ">of peak"]
     print_table(columns, [_cells(row, total) for row in shown])
 
 
