@@ -1,9 +1,12 @@
 """Sound models for the mutation fuzzer to start from: small, and with many kinds of operator."""
 
+import random
+
 import onnx
 
 import armlet
 from armlet.loader import read_network
+from tests.importers.tflite.cases import CASES
 from tests.runtime.support import accumulator, golden_network, switch
 from tests.shared import SHARED
 
@@ -82,9 +85,9 @@ ONNX_GRAPHS = {
 
 
 def write_seeds(kind, folder):
-    """The paths of a format's seeds. The published TFLite models are left out where they are not to be had."""
+    """The paths of a format's seeds."""
     if kind == "tflite":
-        return [path for name in PUBLISHED_TFLITE if (path := SHARED / "models" / f"{name}.tflite").exists()]
+        return _tflite_seeds(folder)
     models = {name: _onnx_bytes(name, text) for name, text in ONNX_GRAPHS.items()}
     if kind == "armlet":
         models = {name: read_network(data) for name, data in models.items()}
@@ -95,6 +98,15 @@ def write_seeds(kind, folder):
         else:
             armlet.compile(model, folder / f"{name}.armlet", backends="ref")
     return [folder / f"{name}.{kind}" for name in models]
+
+
+def _tflite_seeds(folder):
+    """One model for each operator, and the published ones where they are to be had, listed so as to be picked often."""
+    cases = {case.operator: case for case in random.Random(0).sample(CASES, len(CASES))}
+    for operator, case in cases.items():
+        (folder / f"{operator}.tflite").write_bytes(case.model()[0])
+    published = [path for name in PUBLISHED_TFLITE if (path := SHARED / "models" / f"{name}.tflite").exists()]
+    return [folder / f"{operator}.tflite" for operator in cases] + published * 6
 
 
 def _onnx_bytes(name, text):

@@ -6,7 +6,7 @@ from tests.fuzz.mutation_seeds import write_seeds
 
 @pytest.mark.parametrize("kind", FORMATS)
 def test_the_seeds_are_sound(tmp_path, kind):
-    for path in write_seeds(kind, tmp_path):
+    for path in dict.fromkeys(write_seeds(kind, tmp_path)):
         assert attempt(path, ["ref"]) == ("result", ""), path.name
 
 

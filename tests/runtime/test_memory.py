@@ -170,16 +170,20 @@ def chain(layers):
     return net
 
 
-def test_loading_grows_linearly_with_the_layers():
+@pytest.mark.parametrize(("backend", "fewest"), [("ref", 1000), ("neon", 200)])
+def test_loading_grows_linearly_with_the_layers(backend, fewest):
     """Work is counted in calls and memory in Python's blocks, which unlike seconds do not vary from run to run."""
-    armlet.load(chain(20))
-    costs = []
-    for layers in (1000, 10_000):
-        net, blocks = chain(layers), sys.getallocatedblocks()
-        with cProfile.Profile() as profile:
-            model = armlet.load(net, cache=False)
-        costs.append((sum(entry.callcount for entry in profile.getstats()), sys.getallocatedblocks() - blocks))
-        assert model.run([list(range(8))])["y"].tolist() == [np.roll(range(8), sum(range(layers // 2))).tolist()]
-        del net, model
+
+    def blocks():
         gc.collect()
-    assert max(np.divide(costs[1], costs[0])) < 12
+        return sys.getallocatedblocks()
+
+    def cost(layers):
+        net, before = chain(layers), blocks()
+        with cProfile.Profile() as profile:
+            model = armlet.load(net, backend, cache=False)
+        assert model.run([list(range(8))])["y"].tolist() == [np.roll(range(8), sum(range(layers // 2))).tolist()]
+        return sum(entry.callcount for entry in profile.getstats()), blocks() - before
+
+    cost(20)
+    assert max(np.divide(cost(10 * fewest), cost(fewest))) < 12

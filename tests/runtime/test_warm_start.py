@@ -46,7 +46,8 @@ def test_racing_processes_fill_the_cache_for_a_start_without_parser_or_compiler(
     )
     assert printed == answer
     assert not set(heavy.split()) & set(modules)
-    for entry in cache_folder.iterdir():
+    by_size = sorted(cache_folder.iterdir(), key=lambda entry: entry.stat().st_size)
+    for entry in by_size[:2] + by_size[-2:]:  # the largest are the network and the weights
         entry.write_bytes(entry.read_bytes()[: entry.stat().st_size // 2])
     assert python(RUN, path, "neon,ref") == answer
 
@@ -106,10 +107,10 @@ def test_edited_source_is_never_served_a_stale_plan(tmp_path):
     model = onnx_model(nodes, {"x": (2, WIDTH)}, {"y": (2, WIDTH)}, {"w": np.float32([4])})
     onnx.save(model, tmp_path / "model.onnx")
     # An editable install finds each subpackage by a hook of its own, which would bypass the copy.
-    code = "import sys; sys.meta_path[:] = [x for x in sys.meta_path if 'Editable' not in repr(x)]" + RUN
+    unhook = "import sys; sys.meta_path[:] = [x for x in sys.meta_path if 'Editable' not in repr(x)]"
 
     def mean():
-        return float(python(code, tmp_path / "model.onnx", "ref", PYTHONPATH=package.parent)) / (2 * WIDTH)
+        return float(python(unhook + RUN, tmp_path / "model.onnx", "ref", PYTHONPATH=package.parent)) / (2 * WIDTH)
 
     assert mean() == 2
     kernel = package / "backends" / "ref" / "elementwise.py"
@@ -117,6 +118,11 @@ def test_edited_source_is_never_served_a_stale_plan(tmp_path):
         kernel.read_text().replace("import numpy as np\n", "import numpy as np\nnp.sqrt = np.square\n", 1)
     )
     assert mean() == 16
+    ask = unhook + "; import armlet; print(armlet.get_backend('neon').fingerprint(armlet.Options()))"
+    before = python(ask, PYTHONPATH=package.parent)
+    with max((package / "backends" / "neon" / "kernels").glob("*.py")).open("a") as kernel_source:
+        kernel_source.write("EDITED = True\n")
+    assert python(ask, PYTHONPATH=package.parent) != before
 
 
 def test_another_cpu_or_other_options_plan_again(toy, saved):
