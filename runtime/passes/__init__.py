@@ -5,7 +5,7 @@ Each sweep offers every layer to its rules in the order given here, and the firs
 
 from armlet.graph import Graph
 from armlet.options import Limits
-from armlet.passes import affine, layout, movement, patterns, quantized, windows
+from armlet.passes import affine, layout, movement, patterns, pixels, quantized, windows
 from armlet.passes.rewriter import Rewriter
 
 _MERGES = (movement.merge_reshapes, movement.merge_transposes, movement.merge_reinterprets)
@@ -52,6 +52,10 @@ SWEEPS = (
         windows.pad_in_conv,
         windows.pad_in_pool,
         windows.crop_in_conv,
+        windows.drop_idle_taps,
+        pixels.pick_before_computing,
+        pixels.mix_before_enlarging,
+        pixels.mix_enlarged_part_apart,
         patterns.normalization,  # again, for channels that have only now become the last axis
         movement.sink_reshape,
         layout.sink_shuffle,

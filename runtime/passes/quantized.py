@@ -70,6 +70,8 @@ def move_stored_values(net: Rewriter, layer: Layer) -> Tensor | None:
         new_fill = op.stored_value(stored.info)
         if fill != (dequantize(new_fill, stored.info) if is_float else new_fill):
             return None
+    if not net.is_private(x):
+        net.share(stored)
     return net.redo(inner, net.redo(layer, stored, *others, op=op, like=stored.info))
 
 

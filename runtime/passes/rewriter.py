@@ -90,6 +90,10 @@ class Rewriter(Tracer):
         """Whether x has one reader, so that replacing that reader makes x unnecessary."""
         return self._readers[x] <= 1
 
+    def share(self, x: Tensor) -> None:
+        """Note that x has gained a reader, for the rules that see the reader before it is counted."""
+        self._count([x], 1)
+
     def private_producer(self, x: Tensor, kinds: str = "") -> Layer | None:
         return self.producer(x, kinds) if self.is_private(x) else None
 

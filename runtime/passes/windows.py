@@ -133,3 +133,27 @@ def batched_blocks_as_dilation(net: Rewriter, layer: Layer) -> Tensor | None:
     x = net.reshape(cells, (batch, *(count * size for count, size in zip(counts, block, strict=True)), cells.shape[-1]))
     dilated = net.redo(conv, x, weights, *bias, op=replace(op, padding="valid", dilations=block))
     return net.reshape(dilated, layer.outputs[0].shape)
+
+
+@rule("Conv")
+def drop_idle_taps(net: Rewriter, layer: Layer) -> Tensor | None:
+    """On a small input, the outer weights of a window may never meet anything but padding."""
+    op, (x, weights, *bias) = layer.op, layer.inputs
+    assert isinstance(op, ops.Conv)
+    axes = op.axes(x.info, weights.info)
+    taps, padding = [], []
+    for a in axes:
+        first = max(0, -((a.reach - a.span - a.before) // a.dilation))
+        last = min(a.window - 1, (a.before + a.size - 1) // a.dilation)
+        before, after = a.before - first * a.dilation, a.after - (a.window - 1 - last) * a.dilation
+        if first > last or min(before, after) < 0:
+            first, last, before, after = 0, a.window - 1, a.before, a.after
+        taps.append(slice(first, last + 1))
+        padding.append((before, after))
+    if weights.value is None or not net.is_private(weights):
+        return None
+    kept = weights.value[:, *taps]
+    if kept.shape == weights.shape or not np.isfinite(weights.value).all():  # infinity times padding is NaN
+        return None
+    trimmed = net.constant(kept, quantization=weights.quantization)
+    return net.redo(layer, x, trimmed, *bias, op=replace(op, padding=tuple(padding)))

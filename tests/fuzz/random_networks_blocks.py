@@ -249,6 +249,8 @@ def softmax(g, x):
 def interpolate(g, x):
     sizes = tuple(g.between(1, (30, 14, 6)[g.spatial - 1]) for _ in g.spatial_axes)
     op = ops.Resize(sizes, g.spatial_axes, "linear", g.pick(("half_pixel", "align_corners")))
+    if g.is_float and g.chance(0.5):
+        return pointwise(g, g.apply(op, x))
     return g.net.layer(op, x) if g.is_integer else g.apply(op, x)
 
 
