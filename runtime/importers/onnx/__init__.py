@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from armlet.errors import UnsupportedError, expect
+from armlet.errors import UnsupportedError, expect, malformed
 from armlet.graph import Tensor
 from armlet.importers.onnx.table import (
     CONVERTERS,
@@ -16,7 +16,6 @@ from armlet.importers.onnx.table import (
     Converter,
     check_attributes,
     find_converter,
-    malformed,
     parameters,
     refusal,
 )
@@ -40,7 +39,7 @@ def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> Tenso
     """Add the layers that one node stands for. `op.version` is the opset of the node's domain."""
     if reason := refusal(op.operator, op.version, op.attributes):
         raise UnsupportedError(reason)
-    with malformed("a node that follows the ONNX specification"), np.errstate(all="ignore"):
+    with malformed("the node"), np.errstate(all="ignore"):
         converter = find_converter(op.operator, op.version)
         if converter is None:
             return import_module(f"{__name__}.functions").expand(net, op, inputs)

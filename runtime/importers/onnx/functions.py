@@ -35,7 +35,10 @@ def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[T
     )
     for name, attribute in schema.attributes.items():
         if name in op.attributes:
-            node.attribute.append(helper.make_attribute(name, op.attributes[name], attr_type=attribute.type.value))
+            given = helper.make_attribute(name, op.attributes[name])
+            kind = onnx.AttributeProto.AttributeType.Name(given.type)
+            expect(kind == attribute.type.name, f"the attribute {name!r} to be of type {attribute.type.name}", kind)
+            node.attribute.append(given)
         elif attribute.default_value.type:
             node.attribute.append(attribute.default_value)
         else:
@@ -57,7 +60,7 @@ def _body(schema: Any, node: onnx.NodeProto, inputs: Sequence[Tensor | None]) ->
     ]
     try:
         body = schema.get_context_dependent_function(node.SerializeToString(), [t.SerializeToString() for t in types])
-    except (defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
+    except (RuntimeError, defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
         raise ModelError(f"expected inputs and attributes that the standard allows, got {error!r}") from error
     function = onnx.FunctionProto.FromString(body)
     expect(function.output, "inputs and attributes that the standard allows", "others")

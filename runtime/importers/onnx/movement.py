@@ -63,11 +63,7 @@ def reshape(net: Tracer, x: Tensor, shape: Tensor, *, allowzero: int = 0) -> Ten
 @converts("Reshape")
 def reshape_before_5(net: Tracer, x: Tensor, *, shape: Ints) -> Tensor:
     expect(0 not in shape[x.rank :], f"zeros only on the axes of {x.info}", shape)
-    extents = [n or x.shape[axis] for axis, n in enumerate(shape)]
-    if 0 in extents and -1 in extents:  # an empty batch: the other axes still decide what -1 stands for
-        rest = math.prod(n for n in x.shape if n) // math.prod(n for n in extents if n > 0)
-        extents[extents.index(-1)] = rest
-    return net.reshape(x, extents)
+    return net.reshape(x, [n or x.shape[axis] for axis, n in enumerate(shape)])
 
 
 @converts("Flatten")

@@ -8,10 +8,10 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from armlet.errors import ModelError, OptionError, UnsupportedError, expect
+from armlet.errors import ModelError, OptionError, UnsupportedError, expect, malformed
 from armlet.graph import Graph, Tensor
 from armlet.importers.onnx.nodes import NodeReader, Scope, opset_versions
-from armlet.importers.onnx.table import NEWEST_OPSET, malformed
+from armlet.importers.onnx.table import NEWEST_OPSET
 from armlet.importers.onnx.tensors import Weights, declared_info, text
 from armlet.options import Limits
 
@@ -26,7 +26,7 @@ def read(data: Any, folder: Path | None, limits: Limits, signature: str | None =
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError("expected an ONNX model, got a file that is truncated, damaged or of another kind") from error
     expect(model.graph.output, "an ONNX model with outputs", "a file without any: it is truncated or of another kind")
-    with malformed("an ONNX model"):
+    with malformed("the ONNX model"):
         weights = Weights(folder, limits)
         graph = _main_graph(model, NodeReader(weights, model.functions))
     graph.metadata["external_files"] = weights.external  # the loader takes this out, to key the cache by

@@ -6,6 +6,7 @@ through branches and loops like any other value, and where the shapes are known 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -26,7 +27,7 @@ def _packed(net: Tracer, items: Sequence[Tensor], dtype: np.dtype) -> list[Tenso
 
 def _items(net: Tracer, elements: Tensor, layout: Tensor) -> list[Tensor]:
     numbers = iter(net.integers(layout))
-    shapes = [[next(numbers) for _ in range(rank)] for rank in numbers]
+    shapes = [list(itertools.islice(numbers, rank)) for rank in numbers]
     parts = net.split(elements, [math.prod(shape) for shape in shapes])
     return [net.reshape(part, shape) for part, shape in zip(parts, shapes, strict=True)]
 

@@ -6,8 +6,7 @@ import functools
 import inspect
 import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,16 +42,6 @@ _ATTRIBUTE_TYPES: dict[str, tuple[str, Any, Any]] = {
     "np.ndarray": ("a tensor", np.ndarray, None),
     "Graph": ("a graph", Graph, None),
 }
-_BAD_VALUES = (
-    ArithmeticError,
-    AttributeError,
-    LookupError,
-    MemoryError,
-    RuntimeError,
-    StopIteration,
-    TypeError,
-    ValueError,
-)
 
 
 def converts(*operators: str, since: int = 1) -> Callable[[Function], Function]:
@@ -108,12 +97,3 @@ def check_attributes(converter: Converter, attributes: dict[str, Any]) -> None:
         value = attributes[name]
         if not isinstance(value, kind) or (item and not all(isinstance(entry, item) for entry in value)):
             raise ModelError(f"expected the attribute {name!r} to be {description}, got {reprlib.repr(value)}")
-
-
-@contextmanager
-def malformed(what: str) -> Iterator[None]:
-    """A file can put a tensor of any rank or length anywhere. Whatever Python makes of that is the file's error."""
-    try:
-        yield
-    except _BAD_VALUES as error:
-        raise ModelError(f"expected {what}, got a malformed one: {error!r}") from error

@@ -1,0 +1,135 @@
+"""Quantised and com.microsoft operators against ONNX Runtime."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import armlet
+from tests.importers.onnx.models import Fed, assert_agrees, case, f32, normal, run, single, stored
+
+U8, I8, I32 = np.uint8, np.int8, np.int32
+IMAGE, ROWS = stored(U8, 2, 4, 5, 6), stored(U8, 3, 8)
+# Weights of seven bits, since ONNX Runtime's products saturate on some x86 cores.
+FILTERS, COLUMNS = stored(I8, 6, 2, 3, 3) // 2, stored(I8, 8, 6) // 2
+SCALES, BIAS = np.abs(normal(6)) / 50 + 0.001, stored(np.int16, 6).astype(I32)
+A, B, Y = (np.float32(0.05), U8(120)), (np.float32(0.02), U8(7)), (np.float32(0.08), U8(100))
+W, PER_COLUMN = (np.float32(0.01), I8(0)), (SCALES, np.zeros(6, I8))
+IDS, MASK = np.array([[1, 4, 0], [2, 2, 3]], I32), np.array([[1, 1, 0], [1, 0, 0]], I32)
+
+
+def microsoft(operator, *operands, **keywords):
+    return case(f"com.microsoft.{operator}", *operands, **keywords)
+
+
+WITHIN_ONE_STEP = [
+    case("QLinearConv", IMAGE, *A, FILTERS, *PER_COLUMN, *Y, BIAS, group=2, pads=[1, 0, 1, 2]),
+    case("QLinearConv", IMAGE, Fed(A[0]), Fed(A[1]), FILTERS, *W, *Y, BIAS, group=2),
+    case("QLinearMatMul", ROWS, *A, COLUMNS, *PER_COLUMN, *Y),
+    microsoft("QLinearAdd", IMAGE, *A, stored(U8, 4, 1, 1), *B, *Y),
+    microsoft("QLinearAdd", IMAGE, *A, IMAGE, *B, Y[0]),
+    microsoft("QLinearMul", IMAGE, *A, Fed(IMAGE[::-1]), *B, *Y),
+    microsoft("QLinearSigmoid", IMAGE, *A, np.float32(1 / 256), U8(0)),
+    microsoft("QLinearLeakyRelu", IMAGE, *A, *Y, alpha=0.2),
+    microsoft("QLinearSoftmax", IMAGE, *A, np.float32(1 / 256), U8(0), axis=1, opset_=13),
+    microsoft("QLinearSoftmax", IMAGE, *A, np.float32(1 / 256), U8(0), axis=2, opset_=12),
+    microsoft("QLinearGlobalAveragePool", IMAGE, *A, *Y),
+    microsoft("QLinearAveragePool", IMAGE, *A, *Y, kernel_shape=[2, 2], pads=[1, 0, 1, 0], channels_last=1),
+    microsoft("QLinearConcat", *Y, Fed(IMAGE), *A, IMAGE, *B, axis=1),
+    microsoft("QLinearWhere", IMAGE > 99, Fed(IMAGE), *A, IMAGE[::-1], *B, *Y),
+    microsoft("QGemm", ROWS, *A, COLUMNS.T, *PER_COLUMN, BIAS, *Y, transB=1, alpha=0.5),
+    microsoft("QGemm", ROWS.T, *A, COLUMNS, *W, BIAS[:3, None], *Y, transA=1),
+]
+EXACT = [
+    case("QuantizeLinear", normal(3, 6) * 3, SCALES, stored(I8, 6)),
+    case("QuantizeLinear", normal(3, 6) * 99, np.float32(0.003), np.int16(-5), opset=21),
+    case("DequantizeLinear", BIAS, SCALES, axis=0),
+    case("DynamicQuantizeLinear", normal(3, 6), outputs=3),
+    case("DynamicQuantizeLinear", f32(0, 0), outputs=3),
+    *(
+        case("MatMulInteger", ROWS, stored(U8, 8, 6), a(U8(9)), b(stored(U8, 6)))
+        for a in (np.asarray, Fed)
+        for b in (np.asarray, Fed)
+    ),
+    *(
+        case("ConvInteger", IMAGE, FILTERS.view(U8), a(U8(9)), b(U8(77)), group=2, pads=[1, 0, 1, 2])
+        for a in (np.asarray, Fed)
+        for b in (np.asarray, Fed)
+    ),
+    microsoft("QGemm", ROWS, *A, COLUMNS, *PER_COLUMN, BIAS),
+    microsoft("MatMulIntegerToFloat", ROWS, COLUMNS, Fed(A[0]), SCALES, Fed(A[1]), PER_COLUMN[1], normal(6)),
+    microsoft("DynamicQuantizeMatMul", normal(2, 3, 8), COLUMNS, *W, normal(6)),
+    microsoft("MatMulNBits", normal(3, 40), stored(U8, 5, 3, 8), normal(5, 3), K=40, N=5, block_size=16, bits=4),
+    microsoft(
+        "MatMulNBits", normal(3, 48), stored(U8, 5, 3, 8), normal(15), stored(U8, 10), K=48, N=5, block_size=16, bits=4
+    ),
+    microsoft("BiasGelu", normal(3, 8), normal(8)),
+    microsoft("FastGelu", normal(3, 8)),
+    microsoft("QuickGelu", normal(3, 8)),
+    microsoft("FusedMatMul", normal(4, 2, 3), normal(2, 5, 4), transA=1, transBatchA=1, transB=1, alpha=0.5),
+    microsoft("SkipLayerNormalization", normal(2, 3, 8), normal(2, 3, 8, seed=1), normal(8), None, normal(8, seed=1)),
+    *(
+        microsoft("Attention", normal(2, 3, 8), normal(8, 12) / 3, normal(12), mask, num_heads=2, unidirectional=causal)
+        for mask in (None, Fed(MASK), Fed(np.array([3, 2], I32)))
+        for causal in (0, 1)
+    ),
+    microsoft("Attention", normal(2, 3, 8), normal(8, 12), normal(12), np.array([3, 2, 1, 0], I32), num_heads=2),
+    microsoft(
+        "Attention",
+        *(normal(2, 3, 8), normal(8, 12), normal(12), None, Fed(normal(2, 2, 2, 4, 2))),
+        outputs=2,
+        num_heads=2,
+        unidirectional=1,
+    ),
+    microsoft("QAttention", stored(U8, 2, 3, 8), COLUMNS, normal(6), A[0], W[0], MASK, A[1], W[1], num_heads=1),
+    microsoft(
+        "EmbedLayerNormalization",
+        *(IDS, Fed(MASK), normal(5, 8), normal(4, 8), normal(2, 8), normal(8), normal(8, seed=1), Fed(MASK)),
+        outputs=2,
+    ),
+    microsoft(
+        "QEmbedLayerNormalization",
+        *(IDS, MASK, stored(U8, 5, 8), stored(U8, 4, 8), stored(U8, 2, 8), stored(U8, 8), ROWS[0], Fed(MASK)),
+        *[A[0], B[0], Y[0], A[0], B[0], A[1], B[1], Y[1], A[1], B[1]],
+        outputs=2,
+    ),
+]
+
+
+@pytest.mark.parametrize("example", WITHIN_ONE_STEP)
+def test_within_one_step_of_onnx_runtime(example):
+    assert_agrees(*example, atol=1)
+
+
+@pytest.mark.parametrize("example", EXACT)
+def test_agrees_with_onnx_runtime(example):
+    assert_agrees(*example)
+
+
+def test_dynamic_quantize_lstm():
+    weights = stored(I8, 1, 2, 12) // 2, stored(I8, 1, 3, 12) // 2, normal(1, 24)
+    coding = f32(0.01), np.zeros(1, I8), np.abs(normal(1, 12)) / 99, np.zeros((1, 12), I8)
+    operands = Fed(normal(4, 2, 2)), *weights, None, None, None, None, *coding
+    assert_agrees(*single("com.microsoft.DynamicQuantizeLSTM", *operands, outputs=3, hidden_size=3), atol=0.01)
+
+
+def test_four_bit_weights_dequantize_in_blocks():
+    weights = helper.make_tensor("x0", TensorProto.INT4, (2, 4), [-8, -1, 0, 7, 3, -3, 5, 1])
+    assert_agrees(*single("DequantizeLinear", weights, Fed(normal(2, 2)), opset=21, block_size=2))
+
+
+def test_four_bit_activations_are_refused():
+    zero_point = helper.make_tensor("x2", TensorProto.INT4, (), [0])
+    with pytest.raises(armlet.ArmletError, match="4-bit"):
+        run(*single("QuantizeLinear", Fed(normal(4)), np.float32(0.1), zero_point, opset=21))
+
+
+@pytest.mark.parametrize(
+    "example", [WITHIN_ONE_STEP[0], WITHIN_ONE_STEP[2], case("MatMulInteger", ROWS, COLUMNS, Fed(U8(9)))]
+)
+def test_products_stay_on_integers(example):
+    proto, feeds = example
+    types = []
+    armlet.load(proto.SerializeToString(), ["ref"]).debug(
+        feeds, lambda layer, _: layer.op.kind in ("Conv", "MatMul") and types.append(layer.inputs[0].dtype)
+    )
+    assert types == [U8]
