@@ -116,6 +116,8 @@ class Resize(Composite):
                 "tensor_bytes", a.output * self._radius(a) * 32, f"the size in bytes of the taps for axis {axis}"
             )
             positions[axis] = COORDINATES[self.coordinates](np.arange(a.output, dtype=np.float64), a).astype(np.float64)
+            if self.mode == "nearest":  # a float32 scale of 1.6 is a little more, and 8 / 1.6 must still be cell 5
+                positions[axis] = positions[axis].astype(np.float32).astype(np.float64)
             if self._shrink(a) < 1 or not np.array_equal(positions[axis], np.arange(a.size)):
                 tables[axis] = self._taps(positions[axis], a)
         if self.mode == "nearest" or not tables:
