@@ -34,6 +34,9 @@ class Precompiled(Op):
     fusion: tuple[str, ...]
     """For each layer that it replaces, a note on how it was merged with others."""
 
+    def __post_init__(self) -> None:
+        """The fields stay as given: converting them as other descriptors do would copy memory-mapped weights."""
+
     def infer(self, *inputs: TensorInfo) -> tuple[TensorInfo, ...]:
         return self.outputs
 

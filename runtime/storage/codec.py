@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import json
 import sys
 from collections.abc import Sequence
@@ -139,6 +140,7 @@ def _dtype_name(dtype: np.dtype) -> str:
     return dtype.str
 
 
+@functools.lru_cache
 def _dtype(name: str) -> np.dtype:
     expect(isinstance(name, str) and name[1] in "biufc" and name[2:].isdigit(), "a numeric type", repr(name))
     return np.dtype(np.dtype(name).name if name[0] != ">" else name)

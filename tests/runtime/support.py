@@ -1,5 +1,6 @@
 """Small networks, and a backend that compiles, whose every move a test can see."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -21,6 +22,12 @@ ROOT = Path(__file__).resolve().parents[2]
 def integers(*shape, seed=0):
     """Small whole numbers, whose sums are exact in any order."""
     return np.random.default_rng(seed).integers(-3, 4, shape).astype(np.float32)
+
+
+def is_mapped(array):
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return isinstance(array, memoryview) and isinstance(array.obj, mmap.mmap)
 
 
 def dense(width=8, rows=2):

@@ -11,7 +11,7 @@ import armlet
 from armlet import ops
 from armlet.storage import codec, plans
 from armlet.storage.container import Container
-from tests.runtime.support import Bundle, dense, golden_network, integers, onnx_dense, python, switch
+from tests.runtime.support import Bundle, dense, golden_network, integers, is_mapped, onnx_dense, python, switch
 
 GOLDEN = Path(__file__).with_name("version_1.armlet")
 
@@ -99,7 +99,7 @@ def test_a_file_that_nobody_can_write_is_mapped_in_place(shipped, cache_folder):
     model = armlet.load(path, "toy")
     check(model)
     weights = model.plans[0].planned.graph.layers[0].op.graph.layers[0].inputs[1].value
-    assert type(weights.base.base.obj).__name__ == "mmap"
+    assert is_mapped(weights)
     assert weights.ctypes.data % 64 == 0
     assert not cache_folder.exists()
 

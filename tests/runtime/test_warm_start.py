@@ -13,7 +13,7 @@ from onnx import helper
 import armlet
 from armlet import cache
 from armlet.ops.custom import REGISTERED
-from tests.runtime.support import ROOT, finish, integers, onnx_dense, onnx_model, python, start_python
+from tests.runtime.support import ROOT, finish, integers, is_mapped, onnx_dense, onnx_model, python, start_python
 from tests.shared import shared_file
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
@@ -188,6 +188,16 @@ def test_every_size_shares_one_copy_of_the_weights(toy, use_cache):
         assert all(np.shares_memory(weights[1], other) for other in weights[2:])
     assert [any_size for _, any_size in toy.compiled] == [False, True, True, True, True]
     assert cache.usage().nbytes < 2.2 * weights[0].nbytes * use_cache + 1
+
+
+def test_neons_weights_are_mapped_and_shared_between_sizes(monkeypatch):
+    monkeypatch.undo()  # the usual cache, which has the kernels
+    model, weights = armlet.load(onnx_dense(WIDTH, "n")[0].SerializeToString(), "neon"), []
+    for rows in (2, 40, 41):
+        model.run(integers(rows, WIDTH))
+        weights.append(max(model.plans[0].planned.graph.layers[0].op.constants, key=lambda x: x.nbytes))
+    assert all(is_mapped(x) and x.ctypes.data % 64 == 0 for x in weights)
+    assert np.shares_memory(weights[1], weights[2])
 
 
 def test_the_cache_does_not_change_a_float_result(backends):
