@@ -105,6 +105,8 @@ class Tracer(Builder):
             result = op.expand(self, *inputs)
             self.like = outer
             return [result] if isinstance(result, Tensor) else list(result)
+        # An empty tensor has only one possible value, so what depends on nothing else folds.
+        inputs = tuple(x if x.info.size else Tensor(x.info, np.empty(x.shape, x.dtype)) for x in inputs)
         infos = op.output_infos([x.info for x in inputs], like[0] if like else None)
         layer = Layer(op, inputs, tuple(map(Tensor, infos)), name or self.name)
         if isinstance(op, Dynamic):
