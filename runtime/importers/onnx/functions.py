@@ -23,7 +23,7 @@ def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[T
     if {x.dtype.name for x in inputs if x and x.info.is_real} == {"float16"}:
         outputs = expand(net, op, [x and widened(net, x) for x in inputs])
         return [net.cast(y, np.float16) if y.info.is_real else y for y in outputs]
-    schema = defs.get_schema(op.operator, op.version)
+    schema: Any = defs.get_schema(op.operator, op.version)
     expect(schema.min_input <= len(inputs) <= schema.max_input, f"{schema.min_input} or more inputs", len(inputs))
     expect(len(net.like) <= schema.max_output, f"at most {schema.max_output} outputs", len(net.like))
     for formal, x in zip(schema.inputs, inputs, strict=False):

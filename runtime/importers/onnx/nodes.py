@@ -25,7 +25,8 @@ Value = tuple[Tensor, ...]
 _UNKNOWN = TensorInfo(None)
 _GIVE_SEQUENCES = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "SequenceInsert", "SplitToSequence"}
 _TAKE_SEQUENCES = {"ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"}
-_TAKE_NARROW_TYPES = {"Cast", "DequantizeLinear", "com.microsoft.DequantizeLinear"}
+_GATHER_BLOCKS = "com.microsoft.GatherBlockQuantized"
+_TAKE_NARROW_TYPES = {_GATHER_BLOCKS, "Cast", "DequantizeLinear", "com.microsoft.DequantizeLinear"}
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
@@ -156,6 +157,8 @@ class NodeReader:
         expect(opset > 0, "an opset for the node's domain", opset)
         if opset < 6:
             attributes.pop("consumed_inputs", None)  # a hint about memory, with no bearing on the result
+        if operator == _GATHER_BLOCKS:
+            attributes["narrow"] = int(inputs[0][0] in self.widened)
         sequences = [operator in _GIVE_SEQUENCES]
         if subgraphs := {key: a.g for key, a in protos.items() if a.HasField("g")}:
             captured = {x: scope.find(x) for graph in subgraphs.values() for x in _free_names(graph)}
@@ -176,7 +179,7 @@ class NodeReader:
 
     def _check_inputs(self, operator: str, inputs: Sequence[Value]) -> None:
         if operator not in _TAKE_NARROW_TYPES and any(x in self.widened for value in inputs for x in value):
-            raise UnsupportedError("only Cast and DequantizeLinear take bfloat16, 8-bit float or 4-bit constants")
+            raise UnsupportedError("only Cast and dequantising operators take bfloat16, 8-bit float or 4-bit constants")
         if operator not in ("If", "Loop"):
             for position, value in enumerate(inputs):
                 wanted = position == 0 and operator in _TAKE_SEQUENCES

@@ -151,6 +151,30 @@ def roi_align(
 converts("RoiAlign")(functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel"))
 
 
+@converts("MaxRoiPool")
+def max_roi_pool(net: Tracer, x: Tensor, rois: Tensor, *, pooled_shape: Ints, spatial_scale: float = 1.0) -> Tensor:
+    """A roi is a batch index and two corners, rounded to whole cells. A bin outside the image gives zero."""
+    expect(x.rank == 4 and rois.shape[1:] == (5,), f"rois of 5 values in {x.info}", rois.info)
+    expect(len(pooled_shape) == 2 and min(pooled_shape) > 0, "a positive height and width", pooled_shape)
+    image, rois = channels_last(net, net.real(x)), net.reshape(net.real(rois), (rois.shape[0], 1, 1, 5))
+    corners = net.mul(rois, spatial_scale)
+    rounded = net.elementwise("floor", net.add(net.elementwise("abs", corners), 0.5))
+    corners, samples = net.mul(rounded, net.elementwise("sign", corners)), []
+    for axis, bins in enumerate(pooled_shape, start=1):
+        start, numbers = net.index(corners, ..., 3 - axis), positions(net, bins, axis, 3).astype(corners.dtype)
+        size = net.div(net.maximum(net.add(net.sub(net.index(corners, ..., 5 - axis), start), 1.0), 1.0), bins)
+        first, end = (
+            net.clip(net.add(start, net.elementwise(rounding, net.mul(size, edges))), 0, image.shape[axis])
+            for rounding, edges in (("floor", numbers), ("ceil", numbers + 1))
+        )
+        filled = net.cast(net.elementwise("less", first, end), image.dtype)
+        longest = int(scalar(net, net.maximum(net.reduce("max", net.sub(end, first)), 1.0)))
+        samples.append([[(net.minimum(net.add(first, i), net.sub(end, 1.0)), filled)] for i in range(longest)])
+    batch = net.gather(positions(net, x.shape[0]), net.cast(net.index(rois, ..., 0), np.int64))
+    terms = (term for axes in itertools.product(*samples) for term in _terms(net, image, batch, axes))
+    return net.cast(channels_first(net, functools.reduce(net.maximum, terms)), x.dtype)
+
+
 @converts("DeformConv")
 def deform_conv(
     net: Tracer,

@@ -16,6 +16,7 @@ from armlet.importers.onnx.microsoft import matmul_integer_to_float
 from armlet.importers.onnx.normalization import statistics
 from armlet.importers.onnx.quantized import Coding, real
 from armlet.importers.onnx.table import converts
+from armlet.tensor import normalize_axis
 from armlet.tracer import Tracer
 
 
@@ -56,6 +57,42 @@ def matmul_n_bits(
     weights = Coding(scales, zero_points, 1, block_size).attach(net, stored)
     y = matmul(net, a, net.transpose(net.cast(weights, a.dtype), (1, 0)))
     return net.add(y, bias) if bias else y
+
+
+@converts("com.microsoft.GatherBlockQuantized")
+def gather_block_quantized(
+    net: Tracer,
+    table: Tensor,
+    indices: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+    narrow: int = 0,
+) -> Tensor:
+    """The reader sets `narrow` for a table of a 4-bit type. One of uint8 has its values packed along the last axis."""
+    one_of("bits", bits, 2, 4, 8)
+    gather_axis, axis = normalize_axis(gather_axis, table.rank), normalize_axis(quantize_axis, table.rank)
+    if axis == gather_axis or not (narrow or axis == table.rank - 1):
+        raise UnsupportedError(f"expected blocks along another axis than {axis}")
+    rows, scales = net.gather(table, indices, gather_axis), net.gather(scales, indices, gather_axis)
+    zero_points = zero_points and net.gather(zero_points, indices, gather_axis)
+
+    def unpacked(x: Tensor) -> Tensor:
+        return net.reshape(_unpacked(net, x, math.prod(x.shape[:-1]), bits), (*x.shape[:-1], x.shape[-1] * 8 // bits))
+
+    if not narrow:
+        rows = unpacked(rows)
+        zero_points = (
+            net.along(unpacked(zero_points), -1, slice(scales.shape[-1]))
+            if zero_points
+            else net.constant(2 ** (bits - 1), np.uint8)
+        )
+    coding = Coding(scales, zero_points, axis + (indices.rank - 1) * (axis > gather_axis), block_size)
+    return net.cast(real(net, coding.attach(net, rows)), scales.dtype)
 
 
 def _gelu(function: str, net: Tracer, x: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -211,7 +248,7 @@ def embed_layer_normalization(
 
     `mask_index_type` only guides shape inference.
     """
-    words, places, segments, gamma, beta, mask, place_ids = [*others, *[None] * (7 - len(others))]
+    words, places, segments, gamma, beta, mask, place_ids = list(others) + [None] * (7 - len(others))
     expect(words and places and gamma and beta, "tables for words and positions, gamma and beta", "fewer")
     expect(
         ids.rank == 2 and bool(segments) == bool(segment_ids), "ids of rank 2, and a table for any segments", ids.info

@@ -63,6 +63,7 @@ def model(nodes, feeds, outputs, constants=None, opset=17, functions=()):
 
 def single(operator, *operands, opset=17, outputs=1, **attributes):
     """A model of one node, and its inputs. An operand of None is left out."""
+    operands = operands[: max(i + 1 for i, x in enumerate(operands) if x is not None)]
     named = {f"x{i}": x for i, x in enumerate(operands) if x is not None}
     feeds = {name: x.array for name, x in named.items() if isinstance(x, Fed)}
     constants = {name: x for name, x in named.items() if name not in feeds}

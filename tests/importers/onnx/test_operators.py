@@ -89,6 +89,10 @@ GAPS = [
     case("NonZero", np.maximum(CUBE, 0)),
     case("NonMaxSuppression", normal(2, 40, 4), Fed(normal(2, 3, 40)), i64(BIGGEST), f32(0.2), f32(-0.5)),
     case("RoiAlign", X, np.abs(normal(3, 4)).cumsum(1) * 3 - 2, i64(1, 0, 1), output_height=2, mode="max"),
+    case(
+        "MaxRoiPool", X, Fed(f32(1, 0, 1, 9, 7, 0, -5, 3, 15, 20).reshape(2, 5)), pooled_shape=[2, 3], spatial_scale=0.5
+    ),
+    case("Concat", normal(0, 4), MATRIX, axis=0),
     case("STFT", normal(2, 20, 1), np.int64(3), normal(7)),
 ]
 

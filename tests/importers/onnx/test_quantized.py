@@ -62,6 +62,10 @@ EXACT = [
     microsoft(
         "MatMulNBits", normal(3, 48), stored(U8, 5, 3, 8), normal(15), stored(U8, 10), K=48, N=5, block_size=16, bits=4
     ),
+    *(
+        microsoft("GatherBlockQuantized", stored(U8, 5, 24), Fed(IDS), normal(5, 3), zero_points, block_size=16)
+        for zero_points in (None, stored(U8, 5, 2))
+    ),
     microsoft("BiasGelu", normal(3, 8), normal(8)),
     microsoft("FastGelu", normal(3, 8)),
     microsoft("QuickGelu", normal(3, 8)),
@@ -115,6 +119,12 @@ def test_dynamic_quantize_lstm():
 def test_four_bit_weights_dequantize_in_blocks():
     weights = helper.make_tensor("x0", TensorProto.INT4, (2, 4), [-8, -1, 0, 7, 3, -3, 5, 1])
     assert_agrees(*single("DequantizeLinear", weights, Fed(normal(2, 2)), opset=21, block_size=2))
+
+
+@pytest.mark.parametrize("element", [TensorProto.INT4, TensorProto.UINT4])
+def test_four_bit_embeddings(element):
+    table = helper.make_tensor("x0", element, (5, 32), stored(U8, 160) % 8)
+    assert_agrees(*single("com.microsoft.GatherBlockQuantized", table, Fed(IDS), normal(5, 2), block_size=16, opset=21))
 
 
 def test_four_bit_activations_are_refused():
