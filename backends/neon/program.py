@@ -18,7 +18,7 @@ FIRST_TENSOR = WINDOWS.stop
 SLACK = 512
 """Bytes that may be read past the end of anything but an input or an output."""
 STATUS_BYTES = 64
-"""The arena starts with a word in which a step reports its failure, and one for the value at fault."""
+"""The arena starts with three words: a step's report of failure, the value at fault, and `context.DOUBT`."""
 
 
 class Code(NamedTuple):

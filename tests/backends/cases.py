@@ -108,6 +108,13 @@ def conv(d, padding=None):
     return d.product(op, x, (groups * filters, *window, depth), 0, depth * np.prod(window), d.chance(0.85))
 
 
+def winograd(d):
+    depth, filters = d.one(15, 16, 17, 40), d.one(15, 16, 17, 33)
+    x = d.plain((d.number(1, 2), d.one(5, 8, 23, 24), d.one(6, 7, 16, 49), depth), "float32", special=d.chance(0.3))
+    weights, bias = (TensorHandle.wrap(d.array(s, "float32"), constant=True) for s in ((filters, 3, 3, depth), filters))
+    return Case(ops.Conv(padding=d.one("same", "valid", ((2, 0), (1, 3)))), [x, weights, bias])
+
+
 def depthwise(d):
     sizes, window, fields = d.window(d.one(1, 2, 2, 2), largest=d.one(3, 5))
     channels = d.one(*EDGES[1:])
@@ -243,6 +250,8 @@ def detection(d):
 CASES = {
     "Gemm": [matmul, conv, rfft],
     "PadRows": [lambda d: conv(d, padding=((1, 2),))],
+    "WinogradInput": [winograd],
+    "WinogradOutput": [winograd],
     "Depthwise": [depthwise],
     "Pooling": [pool],
     "Map": [elementwise, convert, normalize, move, reduce],

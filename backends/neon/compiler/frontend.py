@@ -113,6 +113,7 @@ def _add_entry(module: ir.Module, symbol: str, body: ir.Function, unit: Unit, re
     entry.attributes._known = entry.attributes._known | {'"no-builtins"'}
     builder = ir.IRBuilder(entry.append_basic_block())
     frame, bases = (builder.inttoptr(address, _WORD.as_pointer()) for address in entry.args[:2])
+    result, exception = (builder.alloca(parameter.type.pointee) for parameter in body.args[:2])
     members, passed = list(entry.args), 0
     for field, parameter in zip(unit.fields, body.args[2 + len(_ARGUMENTS) :], strict=True):
         if field.fixed is not None:
@@ -123,7 +124,9 @@ def _add_entry(module: ir.Module, symbol: str, body: ir.Function, unit: Unit, re
         if field.dtype:
             base = builder.load(builder.gep(bases, [builder.and_(word, _WORD((1 << SLOT_BITS) - 1))]))
             word = builder.inttoptr(builder.add(base, builder.ashr(word, _WORD(SLOT_BITS))), parameter.type)
+        if field.name == "only_if":
+            with builder.if_then(builder.icmp_signed("==", builder.load(word), _WORD(0))):
+                builder.ret(_WORD(0))
         members.append(word)
-    result, exception = (builder.alloca(parameter.type.pointee) for parameter in body.args[:2])
     builder.call(body, [result, exception, *members])
     builder.ret(builder.load(result) if returns else _WORD(0))

@@ -12,7 +12,7 @@ Frame = Any
 """A call's arguments by name. In a staged function each is a `Pointer`, a `Value`, or an int if it is fixed.
 
 Every frame has `first` and `last`, the range of tasks to do, and `frame` and `bases`, its own address and that of the
-calling thread's table of base addresses.
+calling thread's table of base addresses. A kernel that is given `only_if` does nothing while the word there is zero.
 """
 
 KERNELS: list[type[Kernel]] = []

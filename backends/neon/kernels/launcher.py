@@ -33,7 +33,10 @@ class Run(Kernel):
             pool, lanes = s.read(job + at.POOL), s.read(job + at.LANES)
             # Other calls have the CPUs that they run on: helpers would only take time from them.
             spare = s.read(pool + at.CPUS) - s.atomic_add(pool + at.ACTIVE_CALLS, 1)
-            helpers = 0
+            helpers, status = 0, s.read(job + at.STATUS)
+            if s.read(status) | s.read(status + 16):  # not written otherwise, so that every core keeps its copy
+                s.write(status, 0)
+                s.write(status + 16, 0)
             if lanes > 1:
                 s.write(job + at.DONE, 0)
                 for lane in range(lanes):
@@ -238,11 +241,10 @@ class Direct(Kernel):
                         result = 0
                     release(array, 0, 0)
                 if result:
-                    thread = leave_python(0, 0, 0)
-                    s.invoke(s.read(table + at.RUN), s.read(table + at.DIRECT_JOB), 0, 0, 0)
+                    job, thread = s.read(table + at.DIRECT_JOB), leave_python(0, 0, 0)
+                    s.invoke(s.read(table + at.RUN), job, 0, 0, 0)
                     enter_python(thread, 0, 0)
-                    if s.read(s.read(table + at.STATUS)):  # the ordinary way will fail too, and say why
-                        s.write(s.read(table + at.STATUS), 0)
+                    if s.read(s.read(job + at.STATUS)):  # the ordinary way will fail too, and say why
                         release(result, 0, 0)
                         result, declined = s.read(table + at.NONE), True
             for tensor in range(accepted):

@@ -53,6 +53,7 @@ class Job:
             at.SHARE: loaded.code[program.launcher.share],
             at.CLOCK: time.CLOCK_MONOTONIC,
             at.TENSOR_COUNT: count,
+            at.STATUS: self.status.ctypes.data,
             **{at.FIRST_LANE + i * at.LANE_BYTES + at.BASES: bases.ctypes.data for i, bases in enumerate(self._bases)},
         }
         _fill(self._words, fields)
@@ -60,7 +61,6 @@ class Job:
     def run(self, arrays: Sequence[np.ndarray]) -> None:
         """The inputs and then the outputs, contiguous and as the program describes them."""
         self.tensors[:] = [array.ctypes.data for array in arrays]
-        self.status[0] = 0
         self.loaded.run(self.address)
         if self.status[0]:
             layer, operator, message = self.loaded.program.failures[self.status[0] - 1]
@@ -100,7 +100,6 @@ def builtin_function(job: Job, names: Sequence[str]) -> Callable[[Any], Any]:
         at.RUN: job.loaded.code[program.launcher.run],
         at.DIRECT_JOB: job.address,
         at.TENSORS: job.tensors.ctypes.data,
-        at.STATUS: job.status.ctypes.data,
         at.INPUTS: len(program.inputs),
         at.OUTPUTS: len(program.outputs),
         at.DICT_TYPE: id(dict),

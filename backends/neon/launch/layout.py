@@ -4,7 +4,7 @@ LINE = 128
 """Words that different threads write lie this far apart: some cores fetch cache lines in pairs."""
 
 # A job: one working memory's run of a program.
-PHASES, PHASE_COUNT, CHUNKS, LANES, POOL, SHARE, TIMES, CLOCK, TENSOR_COUNT = range(0, 72, 8)
+PHASES, PHASE_COUNT, CHUNKS, LANES, POOL, SHARE, TIMES, CLOCK, TENSOR_COUNT, STATUS = range(0, 80, 8)
 DONE = LINE
 FIRST_LANE = 2 * LINE
 # A lane, one for each thread of a job.
@@ -26,7 +26,7 @@ MAILBOX_BYTES = 3 * LINE
 FREE, RESERVED, OFFERED, WORKING, FINISHED = range(5)
 
 # A direct call from Python, followed by a record for each input and then each output.
-BUSY, RUN, DIRECT_JOB, TENSORS, STATUS, INPUTS, OUTPUTS, DICT_TYPE, ARRAY_TYPE, EMPTY, NONE, HEADER = range(0, 96, 8)
+BUSY, RUN, DIRECT_JOB, TENSORS, INPUTS, OUTPUTS, DICT_TYPE, ARRAY_TYPE, EMPTY, NONE, HEADER = range(0, 88, 8)
 FIRST_RECORD = 96
 KEY, ARRAY, DESCRIPTION, RANK, SHAPE = range(0, 40, 8)
 RECORD_BYTES = 40

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from armlet.backends.neon.kernels.depthwise import Depthwise
 from armlet.backends.neon.lowering.context import Call, Context
 from armlet.backends.neon.program import WINDOWS
 
@@ -43,10 +44,11 @@ def _pays(run: Sequence[Call], cache_bytes: int) -> bool:
     """Every band reads all the weights again, so they must stay in cache, and weigh less than what is kept there."""
     assert run[-2].rows
     passed, weights = run[-2].rows.output.nbytes, _weight_bytes(run)
-    return passed > cache_bytes // 32 and weights < min(cache_bytes // 3, passed)
+    return passed > cache_bytes // 32 and weights < min(cache_bytes * 0.6, passed)
 
 
 def _band_rows(run: Sequence[Call], cache_bytes: int) -> int:
     rows = [call.rows for call in run if call.rows]
     bytes_per_row = sum(part.output.nbytes for part in rows[:-1]) / len(rows[-1].band.needs)
-    return max(2, int(cache_bytes / 4 / bytes_per_row) // 2 * 2)
+    pair = 2 if any(isinstance(call.kernel, Depthwise) for call in run) else 1  # its tiles are two rows high
+    return max(int(cache_bytes / 4 / bytes_per_row) // pair, 1) * pair

@@ -26,7 +26,9 @@ class Fixed(int):
 
 
 Fields = Mapping[str, int | View | np.ndarray]
-STATUS = View(Buffer(16), np.dtype(np.int64), (2,), (1,))
+STATUS = View(Buffer(24), np.dtype(np.int64), (3,), (1,))
+DOUBT = STATUS._replace(offset=2)
+"""Set once a faster method has met numbers that it may get wrong. Steps with it as `only_if` then redo the work."""
 
 
 class Rows(NamedTuple):

@@ -111,7 +111,7 @@ def emit_gemm(
     weight_bytes = depth * channels * np.dtype(arithmetic.weights).itemsize
     pixel_bytes = min(abs(x_step) or depth, depth) * x.view.dtype.itemsize + span * epilogue.views[0].dtype.itemsize
     block = 4 * pixels if weight_bytes < target.l1_bytes // 2 else target.l2_bytes // 4 // pixel_bytes
-    block = max(block // grain, 1) * grain
+    block = grain if matrix_steps and any(matrix_steps[-2:]) else max(block // grain, 1) * grain
     # Threads share out whichever operand is larger, and each reads the whole of the other.
     by_panel = panels > 1 and not any(matrix_strides) and (total < 2 * grain or weight_bytes > 2 * total * pixel_bytes)
     size = Fixed if constant else context.size

@@ -45,7 +45,7 @@ def prepare(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray 
     sizes = np.abs(values).sum(-1, np.float64)
     bound = float((sizes * float(largest) + np.abs(bias.astype(np.float64))).max(initial=0))
     if x.dtype.name not in ("int8", "uint8", "int16") or np.abs(values).max(initial=0) >= 2**15 or bound >= 2**31:
-        arithmetic = plain("int32" if bound < 2**31 or x.dtype == np.int32 and not x.is_real else "int64")
+        arithmetic = plain("int32" if bound < 2**31 or (x.dtype == np.int32 and not x.is_real) else "int64")
     else:
         arithmetic = of_bytes(target) if target.dot and x.dtype.itemsize == 1 and bytes_fit else of_halves(target)
     # The input's zero point moves into the bias. Sums on the way may wrap round; the last one fits.

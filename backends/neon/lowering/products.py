@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from armlet.backends.neon.lowering.context import Context, Rows, linear_rows
+from armlet.backends.neon.lowering.context import DOUBT, Context, Rows, linear_rows
 from armlet.backends.neon.lowering.depthwise import MOST_TAPS, emit_depthwise
 from armlet.backends.neon.lowering.gemm import Patches, byte_shift, emit_gemm, matrix_numbers
 from armlet.backends.neon.lowering.mapping import dense, reshaped, temporary
@@ -14,6 +14,7 @@ from armlet.backends.neon.lowering.patches import converted, mostly_padding, pad
 from armlet.backends.neon.lowering.table import lowers
 from armlet.backends.neon.lowering.terms import Emit, Epilogue, Lazy, Term, literal, load, rescale, result
 from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.lowering.winograd import best_side, emit_winograd
 from armlet.graph import Layer, Tensor
 from armlet.ops.linear import MatMul
 from armlet.ops.window import Conv, WindowAxis
@@ -37,7 +38,7 @@ def _plain_type(layer: Layer, depth: int) -> str:
     if x.dtype.kind == "f":
         return np.promote_types(x.dtype, np.float32).name
     small = x.dtype.itemsize == weights.dtype.itemsize == 1 and depth < 2**14
-    return "int32" if small and len(layer.inputs) == 2 or layer.outputs[0].dtype == np.int32 else "int64"
+    return "int32" if (small and len(layer.inputs) == 2) or layer.outputs[0].dtype == np.int32 else "int64"
 
 
 def _centered(context: Context, x: Tensor, dtype: str, order: Sequence[int] | None = None) -> View:
@@ -68,10 +69,10 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
 
 
 def _reads_past(weights: Weights | View, depth: int) -> bool:
-    """A run that ends inside a group is read to the group's end, and the sum of the inputs reads whole vectors."""
+    """A run of bytes is read to the end of its last register, and the sum of the inputs reads whole vectors."""
     if not isinstance(weights, Weights) or weights.arithmetic.group == 1:
         return False
-    return depth % 8 != 0 or (weights.arithmetic.weights == "int8" and bool(byte_shift(weights.values)))
+    return depth % 16 != 0 or (weights.arithmetic.weights == "int8" and bool(byte_shift(weights.values)))
 
 
 def _gemm_weights(context: Context, layer: Layer, values: np.ndarray, bias: np.ndarray | None) -> Weights:
@@ -123,6 +124,8 @@ def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
                 or rows.arithmetic.inputs != rows.arithmetic.accumulator
             ):
                 return _output(context, layer, rows, lambda epilogue: _depthwise(context, epilogue, x, axes, rows))
+        if op.groups == 1 and (side := best_side(context, axes, values)):
+            return _by_winograd(context, layer, axes, values, side)
         bias = None if bias is None else bias.reshape(op.groups, -1)
         weights = _gemm_weights(context, layer, values.reshape(op.groups, -1, depth), bias)
     elif depth:
@@ -134,6 +137,23 @@ def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
         _dense_conv(context, epilogue, x, axes, op.groups, weights)
 
     return _output(context, layer, weights, emit)
+
+
+def _by_winograd(context: Context, layer: Layer, axes: list[WindowAxis], values: np.ndarray, side: int) -> Lazy:
+    x = layer.inputs[0]
+
+    def emit(epilogue: Epilogue) -> None:
+        context.views[x] = view = dense(context, context.view(x))  # so that no step in doubt has a copy to make
+        emit_winograd(context, epilogue, view, axes, values, side)
+        first = len(context.calls)
+        _dense_conv(context, epilogue, x, axes, 1, _gemm_weights(context, layer, values[None], None))
+        for call in context.calls[first:]:
+            call.fields["only_if"], call.rows, call.cycles, call.multiply_adds = DOUBT, None, 0, 0
+
+    total = result(values.dtype, emit)
+    for bias in layer.inputs[2:]:
+        total = total.apply("add", load(context.view(bias)).cast(total.dtype))
+    return total.cast(layer.outputs[0].dtype)
 
 
 def _depthwise(context: Context, epilogue: Epilogue, x: Tensor, axes: list[WindowAxis], weights: Weights) -> None:

@@ -53,8 +53,9 @@ def multiply_add(total: Value, x: Value, weights: Value) -> Value:
     if group == 2:
         name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
         return total + total.like(call(name, total.ir.type, x.ir, weights.ir))
-    name = "llvm.aarch64.neon.sdot.v4i32.v16i8" if target().family == "arm" else f"llvm.x86.avx512.vpdpbusd.{bits}"
-    return total.like(call(name, total.ir.type, total.ir, x.ir, weights.ir))
+    if target().family == "arm":  # only the last operand can be a lane
+        return total.like(call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.ir.type, total.ir, weights.ir, x.ir))
+    return total.like(call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.ir.type, total.ir, x.ir, weights.ir))
 
 
 def load_weights(arithmetic: Arithmetic, weights: Pointer, vectors: int) -> list[Value]:
@@ -80,7 +81,10 @@ def outer_products(
     words = [x.as_type(I32) if arithmetic.group > 1 else x for x in inputs]
     for group, place in enumerate(weights):
         if per_load > 1 and group % per_load == 0:
-            held = [(x + group).load(per_load, len(weights) - group) for x in words]
+            count = len(weights) - group
+            held = [
+                (x + group).load(per_load, per_load if count == 3 and arithmetic.group > 1 else count) for x in words
+            ]
         loaded = load_weights(arithmetic, place, vectors)
         for i, row in enumerate(tile):
             x = shuffle(held[i], [group % per_load] * lanes) if per_load > 1 else splat(words[i][group], lanes)

@@ -1,0 +1,151 @@
+"""Winograd's transforms for 3x3 convolution, between which it is one matrix product for each cell of a tile.
+
+They evaluate at 0, at plus and minus each of a few points, and at infinity (Lavin and Gray, 2015).
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from armlet.backends.neon.kernels.base import Frame, Kernel, staged
+from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.flow import Register, loop, when
+from armlet.backends.neon.vector.values import (
+    F32,
+    I64,
+    Number,
+    Value,
+    as_value,
+    constant,
+    counted,
+    fma,
+    fold_lanes,
+    maximum,
+    minimum,
+)
+
+# By the side of an output tile. Points whose product is 1 lose the fewest digits.
+POINTS = {2: (1.0,), 4: (0.5**0.5, 2**0.5)}
+
+
+def _others(side: int, point: float | None = None) -> np.ndarray:
+    """The coefficients, in x * x, of the polynomial that is zero at every point but this one."""
+    return polyfromroots([p * p for p in POINTS[side] if p != point])
+
+
+def weights_transform(side: int) -> np.ndarray:
+    """[side + 2, 3]"""
+    rows = [np.array([1, 0, 0]) / _others(side)[0]]
+    for p in POINTS[side]:
+        rows += [np.array([1, sign * p, p * p]) / (2 * p * p * polyval(p * p, _others(side, p))) for sign in (1, -1)]
+    return np.array([*rows, [0, 0, 1]])
+
+
+def _weighted(coefficients: Sequence[float] | np.ndarray, values: Sequence[Value]) -> Value:
+    terms = sorted(zip(np.float32(coefficients).tolist(), values, strict=True), key=lambda term: term[0] != 1)
+    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
+    for coefficient, value in terms[1:]:
+        total = total + value if coefficient == 1 else fma(value, coefficient, total)
+    return total
+
+
+def _forward(side: int, cells: Sequence[Value]) -> list[Value]:
+    result = [_weighted(_others(side), cells[0::2])]
+    for p in POINTS[side]:
+        even, odd = _weighted(_others(side, p), cells[2::2]), _weighted(_others(side, p), cells[1:-1:2])
+        result += [_weighted([1, p], [even, odd]), _weighted([1, -p], [even, odd])]
+    return [*result, _weighted(_others(side), cells[1::2])]
+
+
+def _backward(side: int, cells: Sequence[Value]) -> list[Value]:
+    pairs = list(zip(cells[1:-1:2], cells[2:-1:2], strict=True))
+    parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
+    ends = {0: [cells[0]], side - 1: [cells[-1]]}
+    return [
+        _weighted([p**i for p in POINTS[side]] + [1] * len(ends.get(i, [])), parts[i % 2] + ends.get(i, []))
+        for i in range(side)
+    ]
+
+
+def _both_ways(
+    transform: Callable[..., list[Value]], side: int, cell: Callable[[int, int], Value]
+) -> list[list[Value]]:
+    columns = [transform(side, [cell(row, column) for row in range(side + 2)]) for column in range(side + 2)]
+    return [transform(side, row) for row in zip(*columns, strict=True)]
+
+
+def _tile_start(f: Frame, row: Value, tile: Number) -> Value:
+    """Transformed tiles lie as [strip][cell][row in the strip][tile][channel], with `plane` elements for each cell."""
+    return row / f.strip * f.strip_step + (row % f.strip * f.tiles + tile) * f.channels
+
+
+@dataclass(frozen=True)
+class WinogradInput(Kernel):
+    """x is padded to whole tiles, and has slack. A task is a row of tiles, counted through the batch."""
+
+    side: int
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        side, lanes = self.side, target.lanes
+
+        @staged
+        def transform(f: Frame, row: Value) -> None:
+            top = f.x + (row * side + row / f.rows * 2) * f.x_step
+            for tile in loop(0, f.tiles):
+                for start in loop(0, f.channels, lanes):
+                    channel = maximum(minimum(start, f.channels - lanes), 0)
+                    x, y = top + tile * side * f.channels + channel, f.y + _tile_start(f, row, tile) + channel
+                    cells = _both_ways(
+                        _forward, side, lambda i, j, x=x: (x + i * f.x_step + j * f.channels).load(lanes)
+                    )
+                    for position, value in enumerate(value for line in cells for value in line):
+                        (y + position * f.plane).store(value, min(f.channels, lanes))
+
+        def winograd_input(f: Frame) -> None:
+            for row in range(f.first, f.last):
+                transform(f, row)
+
+        return winograd_input
+
+
+@dataclass(frozen=True)
+class WinogradOutput(Kernel):
+    """A task is a row of tiles. The transforms spread a NaN or an infinity over its tile, so they raise `doubt`."""
+
+    side: int
+    expression: Expression
+    whole_tiles: bool
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        side, lanes, whole = self.side, target.lanes, self.whole_tiles
+
+        @staged
+        def transform(f: Frame, row: Value) -> None:
+            top, count = row % f.rows * side, min(f.channels, lanes)
+            first_row, poison = row / f.rows * f.height + top, Register(constant(0, F32, lanes))
+            for tile in loop(0, f.tiles):
+                for start in loop(0, f.channels, lanes):
+                    channel = maximum(minimum(start, f.channels - lanes), 0)
+                    x = f.x + _tile_start(f, row, tile) + channel
+                    lines = _both_ways(
+                        _backward, side, lambda i, j, x=x: (x + (i * (side + 2) + j) * f.plane).load(lanes, count)
+                    )
+                    # Each cell of the tile reaches one of the corners.
+                    poison.set(fma(lines[0][0] + lines[0][-1] + (lines[-1][0] + lines[-1][-1]), 0, poison.get()))
+                    for i, line in enumerate(lines):
+                        for _ in when(whole or i == 0 or top + i < f.height):
+                            cursor = Cursor(f, self.expression, first_row + i, channel)
+                            for j, value in enumerate(line):
+                                for _ in when(whole or j == 0 or tile * side + j < as_value(f.width)):
+                                    apply(f, self.expression, [Cell(cursor.at(tile * side, j), value)], lanes, count)
+            for _ in when(fold_lanes("sum", counted(poison.get(), count, constant(0, F32))).differs(0)):
+                f.doubt.store(constant(1, I64))
+
+        def winograd_output(f: Frame) -> None:
+            for row in range(f.first, f.last):
+                transform(f, row)
+
+        return winograd_output

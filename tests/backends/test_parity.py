@@ -1,0 +1,38 @@
+import os
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from armlet.backends.neon.detection import host
+from armlet.backends.neon.kernels.base import KERNELS
+from armlet.backends.neon.lowering.table import load_families
+from armlet.backends.neon.targets import TARGETS
+from tests.backends.cases import CASES
+from tests.backends.parity import check
+
+load_families()
+
+# Compiling under emulation is slow, and CI emulates one core for each Arm target.
+OWN_EXAMPLES, OTHER_EXAMPLES = (3, 0) if "QEMU_CPU" in os.environ else (20, 5)
+RUNNABLE = [
+    name for name, target in TARGETS.items() if host().runs(target) and (OTHER_EXAMPLES or target == host().target)
+]
+
+
+@pytest.mark.aarch64
+@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("kernel", sorted(kernel.__name__ for kernel in KERNELS if kernel.computes))
+def test_neon_matches_ref_between_guard_pages(kernel, target):
+    assert kernel in CASES, "every kernel needs cases"
+    reached = set()
+
+    @settings(max_examples=OWN_EXAMPLES if target == host().target.name else OTHER_EXAMPLES, phases=[Phase.generate])
+    @given(st.integers(0, 2**32))
+    def run(seed):
+        for generate in CASES[kernel]:
+            reached.update(check(generate, np.random.default_rng([seed, *f"{kernel} {target}".encode()]), target))
+
+    run()
+    assert kernel in reached

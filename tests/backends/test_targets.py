@@ -1,0 +1,108 @@
+import os
+import re
+
+import numpy as np
+import pytest
+
+import armlet
+from armlet import Network, Options, Quantization, TensorInfo, ops
+from armlet.backends.neon import detection, report
+from armlet.backends.neon.detection import Host
+from armlet.backends.neon.targets import TARGETS, find_target
+
+
+def convolution(dtype, groups=1, window=1):
+    net, rng = Network(), np.random.default_rng(0)
+    quantization = None if dtype == "float32" else Quantization(0.1, 3)
+    x = net.input("x", (1, 20, 20, 256), dtype, quantization)
+    values = rng.integers(0, 256, (256, window, window, 256 // groups)).astype(
+        "float32" if dtype == "float32" else dtype
+    )
+    weights = net.constant(values, quantization=quantization and Quantization(0.01, 0 if dtype == "int8" else 140))
+    net.output("y", net.layer(ops.Conv(groups=groups), x, weights, like=TensorInfo((), dtype, quantization)))
+    return net
+
+
+def inner_loop(net, target, instruction):
+    """The block of the assembly that has the most of an instruction."""
+    text = "\n".join(code for _, code in report.assembly(net, target))
+    return max(re.split(r"\n\S+:", text), key=lambda block: block.count(f"\t{instruction}"))
+
+
+@pytest.mark.parametrize(
+    ("core", "dtype", "instruction"),
+    [
+        ("cortex-a53", "float32", r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\["),
+        ("cortex-a53", "int8", r"smlal2?\tv\d+\.4s, v\d+\.\dh, v\d+\.h\["),
+        ("cortex-a76", "int8", r"sdot\tv\d+\.4s, v\d+\.16b, v\d+\.4b\["),
+        ("cortex-a76", "uint8", r"sdot\tv\d+\.4s, v\d+\.16b, v\d+\.4b\["),
+        ("neoverse-n2", "int8", r"smmla\t"),
+    ],
+)
+def test_arm_inner_loops_multiply_by_lane_without_spills(core, dtype, instruction):
+    block = inner_loop(convolution(dtype), core, instruction[:4])
+    products = len(re.findall(instruction, block))
+    assert products >= 32
+    assert products >= 0.6 * len(re.findall(r"^\t[a-z]", block, re.MULTILINE))
+    assert "[sp" not in block
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_depthwise_uses_the_dot_product(dtype):
+    assert "\tsdot" in inner_loop(convolution(dtype, groups=256, window=3), "cortex-a76", "sdot")
+
+
+@pytest.mark.parametrize(("core", "absent"), [("cortex-a53", "sdot|udot|smmla"), ("cortex-a76", "smmla|usdot")])
+def test_a_core_gets_no_instruction_that_it_lacks(core, absent):
+    assert not any(re.search(absent, code) for _, code in report.assembly(convolution("int8"), core))
+
+
+@pytest.mark.parametrize(
+    ("arch", "flags", "name"),
+    [
+        ("aarch64", "fp asimd crc32", "neon"),
+        ("aarch64", "fp asimd asimddp", "neon-dotprod"),
+        ("aarch64", "fp asimd asimddp i8mm sve2", "neon-i8mm"),
+        ("x86_64", "sse2 avx", "portable"),
+        ("x86_64", "avx2 fma f16c bmi1 bmi2 avx512f avx512bw avx512cd avx512dq avx512vl", "avx2"),
+        ("riscv64", "", "portable"),
+    ],
+)
+def test_flags_choose_the_target(monkeypatch, arch, flags, name):
+    monkeypatch.setattr(detection, "HOST_ARCH", arch)
+    monkeypatch.setattr("armlet.backends.neon.targets.HOST_ARCH", arch)
+    assert Host("cpu", frozenset(flags.split())).target.name == name
+
+
+@pytest.mark.aarch64
+def test_this_core_is_detected():
+    emulated = {"cortex-a53": "neon", "cortex-a76": "neon-dotprod", "neoverse-n2": "neon-i8mm"}
+    target = detection.host().target
+    assert detection.host().runs(target)
+    assert target.name == emulated.get(os.environ.get("QEMU_CPU"), target.name)
+
+
+def test_another_cpu_is_probed_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path))
+    answers = iter([("pi 5", ["asimddp"]), ("pi 4", [])])
+    monkeypatch.setattr(detection, "_probe", lambda: next(answers))
+    seen = []
+    for identity in ("a76", "a76", "a72"):
+        monkeypatch.setattr(detection, "_identity", lambda identity=identity: identity)
+        seen.append(detection.host.__wrapped__().cpu)
+    assert seen == ["pi 5", "pi 5", "pi 4"]
+
+
+def test_targets_go_by_core_or_board(monkeypatch):
+    assert find_target("Raspberry Pi 5") == find_target("cortex-a76") == TARGETS["neon-dotprod"]
+    assert find_target("i.MX 8M") == TARGETS["neon"]
+    monkeypatch.setenv("ARMLET_TARGET", "portable")
+    assert detection.chosen_target(Options()).name == "portable"
+    with pytest.raises(armlet.OptionError, match=r"'z80'.*raspberry-pi-4"):
+        find_target("z80")
+
+
+def test_a_foreign_target_is_refused_not_run():
+    foreign = next(name for name, target in TARGETS.items() if not detection.host().runs(target))
+    with pytest.raises(armlet.OptionError, match=foreign):
+        armlet.load(convolution("float32"), target=foreign).run(np.zeros((1, 20, 20, 256), np.float32))
