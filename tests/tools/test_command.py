@@ -152,7 +152,7 @@ def test_bench_reports_every_engine(armlet_command, classifier, monkeypatch):
 
 
 def test_bench_times_operators(armlet_command, monkeypatch):
-    monkeypatch.setattr("armlet.tools.benchmarks.operators._LARGER_THAN_CACHES", 1 << 16)
+    monkeypatch.setattr("armlet.tools.benchmarks.operators._BANDWIDTH_SIZES", [1 << 16])
     report = armlet_command("bench", "--operators", "relu", "-t", 1, "--seconds", 0, "--json")
     assert [row["traffic_bytes"] for row in report["operators"]] == [2 * 4 * 64 * side**2 for side in (8, 128)]
     for row in report["operators"]:

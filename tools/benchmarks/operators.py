@@ -13,7 +13,8 @@ from armlet.tools.benchmarks.cases import Case, Node
 from armlet.tools.benchmarks.timing import Latency, sample, take_turns
 
 _OPSET, _IR_VERSION = 21, 10
-_LARGER_THAN_CACHES = 128 << 20
+_BANDWIDTH_SIZES = (4 << 20, 128 << 20)
+"""That of the large cases' inputs, which a big cache may hold, and one that none does."""
 
 
 @dataclass(frozen=True)
@@ -76,10 +77,13 @@ def measure_operator(case: Case, backend: str, threads: int, seconds: float) -> 
     return Measurement(shape, latency, read + written, case.op.multiply_adds(inputs, outputs))
 
 
-def memory_bandwidth(seconds: float) -> dict[str, float]:
-    """One core's bytes a second, on arrays that no cache holds. A copy counts what it reads and what it writes."""
-    source, copy = np.ones((2, _LARGER_THAN_CACHES), np.uint8)
-    samplers = {"read": partial(sample, np.max, [source]), "copy": partial(sample, partial(np.copyto, copy), [source])}
-    latency = take_turns(samplers, seconds, threads=1)
-    moved = {"read": source.nbytes, "copy": 2 * source.nbytes}
-    return {name: nbytes / latency[name].median_seconds for name, nbytes in moved.items()}
+def memory_bandwidth(seconds: float) -> list[dict[str, float]]:
+    """One core's bytes a second, at each of two sizes. A copy counts what it reads and what it writes."""
+    rows = []
+    for nbytes in _BANDWIDTH_SIZES:
+        source, copy = np.ones((2, nbytes), np.uint8)
+        calls: dict[str, Callable[[Any], Any]] = {"read": np.max, "copy": partial(np.copyto, copy)}
+        latency = take_turns({name: partial(sample, call, [source]) for name, call in calls.items()}, seconds, 1)
+        read, copied = (nbytes / latency[name].median_seconds for name in calls)
+        rows.append({"array_bytes": nbytes, "read": read, "copy": 2 * copied})
+    return rows

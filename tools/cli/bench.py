@@ -147,7 +147,7 @@ def _measure_operators(words: Sequence[str], backend: str, threads: int, seconds
             case = CASES[name](side)
             measured = measure_operator(case, backend, threads, seconds)
             rows.append({"name": name, **vars(measured), "ratio": speedup(measured.latency)})
-    return {"operators": rows, "bytes_per_second": memory_bandwidth(seconds)}
+    return {"operators": rows, "bandwidth": memory_bandwidth(seconds)}
 
 
 def _print_operators(report: Row) -> None:
@@ -159,9 +159,8 @@ def _print_operators(report: Row) -> None:
         times = [duration(medians.get(engine)) for engine in engines]
         rows.append([row["name"], row["shape"], *times, _ratio(row), *(f"{x:.1f}" if x else "" for x in rates)])
     print_table(["operator", "input", *(f">{x}" for x in engines), ">ratio", ">GB/s", ">GOP/s"], rows, markdown=True)
-    bandwidth = report["bytes_per_second"]
-    print_line()
-    print_line(f"One core's memory bandwidth: {size(bandwidth['read'])}/s to read, {size(bandwidth['copy'])}/s to copy")
+    rows = [[size(x["array_bytes"]), f"{size(x['read'])}/s", f"{size(x['copy'])}/s"] for x in report["bandwidth"]]
+    print_table(["one core's bandwidth on", ">read", ">copy"], rows, markdown=True)
 
 
 def _ratio(row: Row) -> str:
