@@ -49,7 +49,7 @@ def detection_post_process(
         kept = _suppress(op, corners, np.fmax.reduce(scores, 1), op.max_detections)
         classes, count = _best_first(scores[kept])[:, : op.max_classes_per_detection], len(kept)
         chosen = kept[:, None]
-        rows = np.arange(count)[:, None] * op.max_classes_per_detection + np.arange(classes.shape[1])
+        rows = np.arange(count)[:, None] * op.max_classes_per_detection + np.arange(classes.shape[-1])
     outputs = [np.zeros(x.shape, np.float32) for x in layer.outputs[:3]]
     for output, values in zip(outputs, (corners[chosen], classes, scores[chosen, classes]), strict=True):
         output[0, rows] = values

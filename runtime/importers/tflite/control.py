@@ -31,7 +31,8 @@ def branch(net: Tracer, condition: Tensor, *arguments: Tensor, then_branch: Grap
 @converts("WHILE")
 def loop(net: Tracer, *arguments: Tensor, condition: Graph, body: Graph) -> list[Tensor]:
     """Counted trips are unrolled, so that their counter folds and their weights stay constant. The rest loop."""
-    expect(len(arguments) == len(body.outputs), f"{len(body.outputs)} loop variables", len(arguments))
+    counts = len(arguments), len(body.inputs), len(body.outputs)
+    expect(len(set(counts)) == 1, "as many arguments as the body has inputs and outputs", counts)
     carried, first_layer = list(arguments), len(net.layers)
     (running,) = net.inline(condition, carried)
     for _ in range(_UNROLLED_TRIPS if _holds_no_loop(body) else 0):
@@ -47,7 +48,14 @@ def loop(net: Tracer, *arguments: Tensor, condition: Graph, body: Graph) -> list
             break
         net.layers += trip.layers
         carried = results
-    return net.layer_outputs(ops.Loop(_trip(condition, body), len(carried)), running, *carried)
+    # What the body passes on untouched is captured instead of carried, so that a constant stays one.
+    passed = zip(body.inputs.values(), body.outputs.values(), strict=True)
+    changing = [position for position, (before, after) in enumerate(passed) if before is not after]
+    order = changing + sorted(set(range(len(carried))) - set(changing))
+    op = ops.Loop(_trip(condition, body, order, len(changing)), len(changing))
+    for position, result in zip(changing, net.layer_outputs(op, running, *(carried[i] for i in order)), strict=True):
+        carried[position] = result
+    return carried
 
 
 def _holds_no_loop(graph: Graph) -> bool:
@@ -56,9 +64,10 @@ def _holds_no_loop(graph: Graph) -> bool:
     return not any(isinstance(value, Graph) for value in attributes)
 
 
-def _trip(condition: Graph, body: Graph) -> Graph:
-    """The body, then the condition on its results."""
-    running = Tensor(TensorInfo(None, bool))
+def _trip(condition: Graph, body: Graph, order: list[int], carried: int) -> Graph:
+    """The body with its variables in this order, then the condition on its results."""
+    inputs, outputs, running = list(body.inputs.items()), list(body.outputs.items()), Tensor(TensorInfo(None, bool))
     test = ops.Imported("tflite", "STABLEHLO_COMPOSITE", 1, {"body": condition})
     layers = [*body.layers, Layer(test, tuple(body.outputs.values()), (running,), "")]
-    return Graph(body.inputs, {"condition": running, **body.outputs}, layers)
+    results = {"condition": running} | dict(outputs[position] for position in order[:carried])
+    return Graph(dict(inputs[position] for position in order), results, layers)

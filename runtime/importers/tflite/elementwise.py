@@ -68,6 +68,8 @@ family(_bounded, {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1
 family(_binary, _same_names("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"))
 family(_binary, _same_names("ATAN2 FLOOR_DIV MAXIMUM MINIMUM POW PRELU SQUARED_DIFFERENCE"))
 family(_binary, {"FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or", "BITWISE_XOR": "xor"})
+family(_binary, {f"STABLEHLO_{name}": f for name, f in _same_names("ADD AND MAXIMUM MINIMUM SHIFT_LEFT").items()})
+family(_binary, {"STABLEHLO_MULTIPLY": "mul"})
 family(_arithmetic, _same_names("ADD SUB"), ignores="pot_scale_int16", linear=True)
 family(_arithmetic, _same_names("MUL DIV"))
 

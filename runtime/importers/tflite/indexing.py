@@ -40,9 +40,13 @@ def gather_nd(net: Tracer, x: Tensor, indices: Tensor) -> Tensor:
 
 
 @converts("EMBEDDING_LOOKUP")
-def embedding_lookup(net: Tracer, indices: Tensor, table: Tensor) -> Tensor:
+def embedding_lookup(net: Tracer, indices: Tensor, table: Tensor, *, block_scales: np.ndarray | None = None) -> Tensor:
     """A quantised table with a float output has only the chosen rows dequantised."""
     require_rank(indices, "indices", 1)
+    if block_scales is not None:
+        blocks = net.reshape(table, (*block_scales.shape, -1))
+        rows = net.mul(net.cast(_take(net, blocks, indices), np.float32), _take(net, block_scales[..., None], indices))
+        return net.reshape(rows, (indices.shape[0], table.shape[1]))
     quantization = table.quantization
     if not quantization or net.like[0].dtype.kind != "f":
         return gather(net, table, indices)
@@ -53,6 +57,17 @@ def embedding_lookup(net: Tracer, indices: Tensor, table: Tensor) -> Tensor:
         return net.mul(rows, quantization.scale)
     scales = _take(net, np.array(quantization.scales, np.float32), indices)
     return net.mul(rows, _aligned(net, scales, 0, rows.rank))
+
+
+@converts("HASHTABLE_LOOKUP")
+def hashtable_lookup(net: Tracer, wanted: Tensor, keys: Tensor, values: Tensor) -> list[Tensor]:
+    """The row of each wanted key, or zeros, and whether it was found."""
+    require_rank(wanted, "lookups", 1)
+    expect(keys.rank == 1 and keys.shape == values.shape[:1], f"a key for each row of {values.info}", keys.info)
+    matches = net.elementwise("equal", net.expand_dims(wanted, [1]), keys)
+    found, places = net.reduce("max", matches, [1]), net.layer(ops.ArgMinMax("max", 1), net.cast(matches, np.uint8))
+    rows = net.where(_aligned(net, found, 0, values.rank), _take(net, _stored(net, values), places), 0)
+    return [rows, net.cast(found, np.uint8)]
 
 
 @converts("SCATTER_ND")

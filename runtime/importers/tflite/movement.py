@@ -1,6 +1,7 @@
 """Operators that rearrange elements, or make tensors from shapes."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from armlet import ops
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.tflite.table import activate, choice, converts, counting, family, integer, integers, pairs
+from armlet.ops.base import require_integers
 from armlet.quantization import dequantize
 from armlet.tensor import Shape, broadcast_shapes, normalize_axes, normalize_axis
 from armlet.tracer import Tracer
@@ -145,7 +147,8 @@ def strided_slice(
     for entry in op.index(x.shape):
         extent = 0 if entry is None else next(extents)
         if isinstance(entry, slice) and entry.stop is not None:
-            entry = slice(entry.start, entry.indices(extent)[0] + entry.stop, entry.step)
+            stop = entry.indices(extent)[0] + entry.stop
+            entry = slice(entry.start, stop if stop >= 0 else None if entry.step < 0 else 0, entry.step)
         index.append(entry)
     return net.index(x, *index)
 
@@ -168,6 +171,25 @@ def mirror_pad(net: Tracer, x: Tensor, paddings: Tensor, *, mode: int = 0) -> Te
     fit = all(max(pair) <= max(n - (name == "reflect"), 0) for pair, n in zip(pads, x.shape, strict=True))
     expect(fit, f"paddings that {x.info} is large enough to mirror", pads)
     return net.pad(x, pads, name)
+
+
+@converts("STABLEHLO_PAD")
+def general_pad(
+    net: Tracer,
+    x: Tensor,
+    value: Tensor,
+    *,
+    edge_padding_low: Sequence[int] = (),
+    edge_padding_high: Sequence[int] = (),
+    interior_padding: Sequence[int] = (),
+) -> Tensor:
+    """Pads between elements as well as around them. A negative padding crops."""
+    for amounts in (edge_padding_low, edge_padding_high, interior_padding):
+        require_integers("paddings", amounts, count=x.rank)
+    edges = list(zip(edge_padding_low, edge_padding_high, strict=True))
+    x = dilate(net, x, net.add(net.constant(interior_padding, np.int64), 1), value)
+    x = pad(net, x, net.relu(net.constant(edges, np.int64)), value)
+    return net.index(x, *(slice(max(-low, 0), high if high < 0 else None) for low, high in edges))
 
 
 @converts("DILATE")

@@ -6,6 +6,7 @@ quantised while the model runs, the product is taken in integers, and the sums a
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from armlet.tensor import TensorInfo
 from armlet.tracer import Tracer
 
 _SMALLEST_RANGE = 1e-30  # keeps a batch of zeros from dividing by zero
+_TRANSPOSED: WeakKeyDictionary[Tensor, Tensor] = WeakKeyDictionary()
 
 
 class Dynamic(NamedTuple):
@@ -24,6 +26,15 @@ class Dynamic(NamedTuple):
     values: Tensor
     scale: Tensor
     zero_point: Tensor | None
+
+
+def transposed(net: Tracer, weights: Tensor) -> Tensor:
+    """The steps of an unrolled recurrent layer share their weights, and so must share the one matrix to be packed."""
+    if weights.value is None:
+        return net.transpose(weights, (1, 0))
+    if weights not in _TRANSPOSED:
+        _TRANSPOSED[weights] = net.transpose(weights, (1, 0))
+    return _TRANSPOSED[weights]
 
 
 def is_hybrid(x: Tensor, weights: Tensor) -> bool:
@@ -64,6 +75,10 @@ def hybrid(
     if x.zero_point:
         total = net.sub(total, net.mul(x.zero_point, product_of_ones()))
     result = net.mul(net.mul(net.cast(total, np.float32), x.scale), parameters(weights.info)[0].ravel())
+    return _plus_bias(net, result, bias)
+
+
+def _plus_bias(net: Tracer, result: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return result
     expect(bias.shape == result.shape[-1:], f"a bias of shape {result.shape[-1:]}", bias.info)
@@ -86,3 +101,15 @@ def matmul(
     weights, rows = signed_weights(net, matrix, matrix.rank - 1), quantize_batches(net, x, [-1], asymmetric)
     ones = np.ones((1, x.shape[-1]), np.int8)
     return hybrid(net, rows, weights, net.matmul(rows.values, weights), lambda: net.matmul(ones, weights), bias)
+
+
+def blockwise_matmul(net: Tracer, x: Tensor, matrix: Tensor, scales: np.ndarray, bias: Tensor | None) -> Tensor:
+    """Float x [M, K] times int8 [K, N], whose columns have a scale [N, blocks] for each block of rows."""
+    expect(x.dtype.kind == "f", "a float input to go with blockwise weights", x.info)
+    (count, depth), (units, blocks) = x.shape, scales.shape
+    rows, weights = quantize_batches(net, x, [-1], True), net.reshape(matrix, (blocks, depth // blocks, units))
+    total = net.matmul(net.transpose(net.reshape(rows.values, (count, blocks, depth // blocks)), (1, 0, 2)), weights)
+    by_block = hybrid(
+        net, rows, weights, total, lambda: net.reduce("sum", net.cast(weights, np.int32), [1], True), None
+    )
+    return _plus_bias(net, net.reduce("sum", net.mul(by_block, scales.T[:, None].copy()), [0]), bias)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import tflite
 from flatbuffers import flexbuffers
+from flatbuffers.number_types import Int32Flags
 from flatbuffers.table import Table
 
 from armlet.errors import ModelError, expect
@@ -17,6 +18,8 @@ Record = dict[str, Any]
 
 NEWER_FIELDS = "fields newer than armlet's schema"
 """A record has this key when its table sets fields that the `tflite` package does not know."""
+BLOCKWISE = 2
+"""The kind of quantisation details that came after the `tflite` package's schema."""
 
 _UNIONS = {
     "BuiltinOptions": tflite.BuiltinOptions,
@@ -118,6 +121,8 @@ class Parser:
                 if 4 * count > len(self.data):
                     raise truncated(len(self.data))
                 record[key] = [self._value(getattr(table, name)(index)) for index in range(count)]
+            elif name == "Details" and record["details_type"] == BLOCKWISE and table.Details():
+                record[key] = self._blockwise(table.Details().Pos)
             elif name in _UNIONS:
                 member = getattr(tflite, enum_names(_UNIONS[name]).get(record[f"{key}_type"], ""), None)
                 found = member and getattr(table, name)()
@@ -125,6 +130,12 @@ class Parser:
             else:
                 record[key] = self._value(getattr(table, name)())
         return record
+
+    def _blockwise(self, position: int) -> Record:
+        table = _CheckedTable(self.data, position)
+        keys = ("scales", "zero_points", "block_size")
+        record: Record = {key: table.GetSlot(4 + 2 * slot, 0, Int32Flags) for slot, key in enumerate(keys)}
+        return record | ({NEWER_FIELDS: True} if table.has_slots_from(len(keys)) else {})
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, bytes):

@@ -67,10 +67,12 @@ def _run_lstm(
     fields.update(coupled="input" * first_gate, cell_activation=curve, output_activation=curve)
     op = _HybridLstm(asymmetric=asymmetric, **fields) if hybrid else Lstm(**fields)
     batch = x.shape[int(x.rank == 3 and not op.batch_first)]
+    hidden, cell = (net.reshape(state, (batch, -1)) for state in states)
     outputs = op.add_to(
         net,
         x,
-        *(net.reshape(state, (batch, -1)) for state in states),
+        hidden,
+        cell,
         list(weights[first_gate:4]),
         list(weights[4 + first_gate : 8]),
         peephole=list(weights[8 + first_gate : 11]),
@@ -106,7 +108,7 @@ def lstm(
         if any(inputs[20:]):
             fields["gate_scales"] = tuple(scale for scale, _ in intermediates[inputs[1] is None : 4])
         if inputs[16]:
-            fields["hidden_quantization"] = Quantization(*intermediates[4])
+            fields["hidden_quantization"] = Quantization(intermediates[4][0], intermediates[4][1])
     states = _required(inputs, 18, 19)
     return _run_lstm(
         net, x, inputs[1:18], states, inputs[20:], fused_activation_function, asymmetric_quantize_inputs, **fields
@@ -144,7 +146,7 @@ def bidirectional_lstm(
 ) -> list[Tensor]:
     inputs = [x, *rest]
     expect(len(inputs) == 48, "48 inputs", len(inputs))
-    fields = {"cell_clip": cell_clip, "projection_clip": proj_clip, "batch_first": not time_major}
+    fields: dict[str, Any] = {"cell_clip": cell_clip, "projection_clip": proj_clip, "batch_first": not time_major}
 
     def direction(backward: bool) -> list[Tensor]:
         weights, extra = inputs[1 + 17 * backward :][:17], inputs[40 + 4 * backward :][:4]
@@ -164,10 +166,10 @@ def _run_rnn(
     require_rank(x, "an input", 2, 3)
     expect(x.dtype.kind == "f", "a float input", x.info)
     steps, time = (x, int(not time_major)) if x.rank == 3 else (net.expand_dims(x, [0]), 0)
-    inputs = products.matmul(net, steps, net.transpose(weights, (1, 0)), bias, asymmetric)
+    inputs = products.matmul(net, steps, products.transposed(net, weights), bias, asymmetric)
     shape = (inputs.shape[1 - time], inputs.shape[2])
     expect(state.shape == shape and recurrent.shape == (shape[1],) * 2, f"a state of shape {shape}", state.info)
-    matrix, outputs = net.transpose(recurrent, (1, 0)), []
+    matrix, outputs = products.transposed(net, recurrent), []
     order = range(steps.shape[time])[:: -1 if backward else 1]
     for t in order:
         total = net.add(net.along(inputs, time, t), products.matmul(net, state, matrix, None, asymmetric))
@@ -235,7 +237,7 @@ def svdf(
         require_rank(tensor, what, 2)
     batch, (filters, memory) = x.shape[0], time_weights.shape
     expect(rank > 0 and filters and filters % rank == 0, f"a rank that divides {filters} filters", rank)
-    matrix = net.transpose(feature_weights, (1, 0))
+    matrix = products.transposed(net, feature_weights)
     newest = products.matmul(net, x, matrix, None, asymmetric_quantize_inputs, state.info)
     older = net.along(net.reshape(state, (batch, filters, memory)), 2, slice(1, None))
     memories = net.concat([older, net.expand_dims(newest, [2])], 2)

@@ -12,8 +12,8 @@ from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operat
 from armlet.graph import Graph, Layer, State, Tensor
 from armlet.importers.tflite import CONVERTERS
 from armlet.importers.tflite.operators import operator_name, operator_options, require_known
-from armlet.importers.tflite.records import Parser, Record, text
-from armlet.importers.tflite.tensors import Weights, item, require_computable, tensor_info
+from armlet.importers.tflite.records import NEWER_FIELDS, Parser, Record, text
+from armlet.importers.tflite.tensors import Weights, block_scales, blocks, item, require_computable, tensor_info
 from armlet.options import Limits
 from armlet.tensor import TensorInfo
 from armlet.tracer import NeedsData, Tracer
@@ -203,6 +203,9 @@ class Body:
         if kind in ("ARG_MAX", "ARG_MIN") and outputs and options.get("output_type") in _INDEX_TYPES:
             # The option decides. Some quantisers went on to declare these indices as uint8.
             outputs[0].info = outputs[0].info.replace(dtype=_INDEX_TYPES[options["output_type"]], quantization=None)
+        for slot, index in enumerate(sources):
+            if (weights := inputs[slot]) and (blocking := blocks(self._record(index))) is not None:
+                options["block_scales"] = self._block_scales(kind, slot, weights, blocking)
         if kind not in CONVERTERS:
             custom = ops.Custom(kind, tuple(x.info for x in outputs), options)
             self.layers.append(Layer(custom, tuple(filter(None, inputs)), tuple(outputs), name))
@@ -227,6 +230,16 @@ class Body:
         absent = tuple(slot for slot, x in enumerate(inputs) if x is None)
         op = ops.Imported("tflite", kind, version, options, absent)
         self.layers.append(Layer(op, tuple(filter(None, inputs)), tuple(outputs), name))
+
+    def _block_scales(self, kind: str, slot: int, weights: Tensor, blocking: Record) -> np.ndarray:
+        takes_blocks = slot == 1 and kind in CONVERTERS and "block_scales" in CONVERTERS[kind].options
+        if not takes_blocks or blocking.get("zero_points") != -1 or NEWER_FIELDS in blocking:
+            raise UnsupportedError(
+                "armlet has blockwise quantisation only for symmetric rows of dense weights and embeddings"
+            )
+        scales = self.read(blocking["scales"])
+        self.shared.weights.reserve(scales.info)
+        return block_scales(weights.info, scales.value, blocking["block_size"])
 
     def _handle(self, tensor: Tensor | None) -> str:
         if tensor not in self._handles:
@@ -253,7 +266,7 @@ class Body:
 
     def _attach_subgraphs(self, kind: str, options: Record, inputs: list[Tensor | None], outputs: list[Tensor]) -> None:
         """Replace subgraph indices by graphs, and add the state that those use to the inputs and outputs."""
-        handles = tuple(x and self._handles.get(x) for x in inputs[kind == "IF" :])
+        handles = tuple(self._handles.get(x) if x else None for x in inputs[kind == "IF" :])
         bodies = {
             role: self.shared.body(options.pop(option, 0), handles) for option, role in _SUBGRAPH_OPTIONS[kind].items()
         }

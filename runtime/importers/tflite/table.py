@@ -45,7 +45,7 @@ class Converter:
         return frozenset(p.name for p in self._parameters if p.kind is p.KEYWORD_ONLY)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
-        unhandled = [key for key, value in options.items() if value and key not in (*self.options, *self.ignores)]
+        unhandled = [key for key, value in options.items() if key not in (*self.options, *self.ignores) and value]
         if unhandled:
             raise UnsupportedError(f"armlet does not handle its options {unhandled}")
 

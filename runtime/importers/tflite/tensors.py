@@ -8,7 +8,7 @@ import numpy as np
 import tflite
 
 from armlet.errors import ModelError, UnsupportedError, expect
-from armlet.importers.tflite.records import NEWER_FIELDS, Parser, Record, enum_names, text
+from armlet.importers.tflite.records import BLOCKWISE, NEWER_FIELDS, Parser, Record, enum_names, text
 from armlet.options import Limits
 from armlet.tensor import Quantization, TensorInfo
 
@@ -40,6 +40,23 @@ def require_computable(tensor: Record) -> None:
     """Weights are widened as they are read, but a result would miss its rounding to these types."""
     if (kind := type_name(tensor)) in (*_PACKED_BITS, "BFLOAT16"):
         raise UnsupportedError(f"armlet has {kind} only for weights")
+
+
+def blocks(tensor: Record) -> Record | None:
+    """For weights that are quantised in blocks: the size of those, and the tensors of their scales and zero points."""
+    quantization = tensor["quantization"]
+    return quantization["details"] if quantization and quantization["details_type"] == BLOCKWISE else None
+
+
+def block_scales(weights: TensorInfo, scales: np.ndarray | None, size: int) -> np.ndarray:
+    """float32 [rows, blocks]."""
+    divides = weights.rank == 2 and weights.dtype == np.int8 and size > 0 and weights.shape[1] % size == 0
+    expect(divides and weights.size > 0, f"a matrix of signed weights that divides into blocks of {size}", weights)
+    count = weights.size // size
+    expect(scales is not None and scales.size == count and scales.dtype.kind == "f", f"{count} block scales", "others")
+    assert scales is not None
+    expect(np.isfinite(scales).all(), "finite block scales", "others")
+    return scales.astype(np.float32).reshape(weights.shape[0], -1)
 
 
 def details(tensor: Record, index: int) -> dict[str, Any]:
@@ -82,7 +99,9 @@ def tensor_info(tensor: Record, wide_quantization: bool = False) -> TensorInfo:
 
 def _quantization(record: Record | None, rank: int) -> Quantization | None:
     if record and record["details_type"]:
-        raise UnsupportedError("armlet has no blockwise or custom quantisation")
+        if record["details_type"] == BLOCKWISE:
+            return None
+        raise UnsupportedError("armlet has no custom or multi-axis quantisation")
     if not record or not record["scale"].any():
         return None
     # A channel whose weights are all zero may have a scale of zero.

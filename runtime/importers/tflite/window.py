@@ -18,7 +18,7 @@ from armlet.importers.tflite.table import (
     require_rank,
 )
 from armlet.ops.window import window_axes
-from armlet.tensor import Shape
+from armlet.tensor import Shape, TensorInfo
 from armlet.tracer import Tracer
 
 
@@ -144,17 +144,20 @@ def fully_connected(
     fused_activation_function: int = 0,
     keep_num_dims: bool = False,
     asymmetric_quantize_inputs: bool = False,
+    block_scales: np.ndarray | None = None,
 ) -> Tensor:
     require_rank(weights, "weights", 2)
     units, depth = weights.shape
     expect(depth and x.info.size % depth == 0, f"an input that divides into rows of {depth}", x.info)
     expect(not keep_num_dims or x.shape[-1:] == (depth,), f"an input whose last extent is {depth}", x.info)
-    rows, matrix = net.reshape(x, (-1, depth)), net.transpose(weights, (1, 0))
-    y = fused(
-        net,
-        fused_activation_function,
-        lambda like: products.matmul(net, rows, matrix, bias, asymmetric_quantize_inputs, like),
-    )
+    rows, matrix = net.reshape(x, (-1, depth)), products.transposed(net, weights)
+
+    def compute(like: TensorInfo) -> Tensor:
+        if block_scales is not None:
+            return products.blockwise_matmul(net, rows, matrix, block_scales, bias)
+        return products.matmul(net, rows, matrix, bias, asymmetric_quantize_inputs, like)
+
+    y = fused(net, fused_activation_function, compute)
     return net.reshape(y, (*x.shape[:-1], units)) if keep_num_dims else y
 
 
@@ -212,7 +215,7 @@ def _pool_3d(
         spatial = isinstance(values, list) and len(values) == 5 and values[0] == values[4] == 1
         expect(spatial, f"{name} of the form [1, depth, height, width, 1]", repr(values))
         extents.append(tuple((values or [])[1:4]))
-    op = ops.Pool(function, *extents, padding.lower())
+    op = ops.Pool(function, extents[0], extents[1], padding.lower())
     return fused(net, spellings.index(spelling), lambda like: net.layer(op, x, like=like))
 
 

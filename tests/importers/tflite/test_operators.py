@@ -13,7 +13,7 @@ from armlet.importers.tflite import OPERATORS
 from tests.importers.tflite.cases import CASES
 from tests.importers.tflite.cases.maker import SAME, TANH, VALID, Maker
 from tests.importers.tflite.oracle import assert_close, assert_matches_litert, litert
-from tests.importers.tflite.writer import Constant, Input, Output, single_operator
+from tests.importers.tflite.writer import Constant, Input, Output, Writer, single_operator
 
 # The five core workloads must run on each backend with no other to fall back on.
 CORE = ("RANK", "SHAPE", "STRIDED_SLICE", "ARG_MAX", "ARG_MIN")
@@ -47,6 +47,32 @@ def test_16_bit_curves_are_within_a_step_of_the_float_kernel(case):
     data, feed = single_operator(case.operator, [Input(x.value * np.float32(x.quantization[0]))], [Output()])
     (exact,) = litert(data)(feed)
     np.testing.assert_allclose(run(*case.model())[0], exact / y.quantization[0], rtol=0, atol=1)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int16"])
+def test_signed_resizing_at_awkward_sizes_is_within_a_step_of_the_float_kernel(dtype):
+    maker = Maker(dtype, 0)
+    x = maker.x(1, 4, 7, 3)
+    data, feed = single_operator("RESIZE_BILINEAR", [Input(x.value.astype(np.float32)), [14, 19]], [Output()])
+    (got,) = run(*single_operator("RESIZE_BILINEAR", [x, [14, 19]], [maker.y()]))
+    np.testing.assert_allclose(got, litert(data)(feed)[0], rtol=0, atol=1)
+
+
+def test_a_backward_slice_with_an_offset_reaches_the_first_element():
+    data, feed = single_operator(
+        "STRIDED_SLICE", [Input(np.float32([1, 2, 3])), [1], [-2], [-1]], [Output()], offset=True
+    )
+    assert run(data, feed)[0].tolist() == [2, 1]
+
+
+def test_products_that_share_weights_share_one_matrix():
+    model, matrices = Writer(), set()
+    x, weights = Input(np.ones((1, 2), np.float32)), Constant(np.ones((2, 2), np.float32))
+    for _ in range(3):
+        (x,) = model.main.outputs = model.main.operator("FULLY_CONNECTED", [x, weights], [Output()])
+    loaded = armlet.load(model.to_bytes(), backends=["ref"])
+    loaded.debug(model.main.feed, lambda layer, outputs: matrices.add(layer.inputs[1]))
+    assert len(matrices) == 1
 
 
 @each_backend

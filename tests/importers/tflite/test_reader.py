@@ -7,7 +7,7 @@ import sys
 import flatbuffers
 import numpy as np
 import pytest
-from ai_edge_litert.interpreter import Interpreter
+from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import armlet
 from armlet.errors import ArmletError, LimitError, ModelError, OptionError, UnsupportedError
@@ -75,6 +75,45 @@ def test_int4_weights_match_litert():
     x = Input(np.arange(-8, 8, dtype=np.int8).reshape(2, 8), (0.5, 1))
     data, feed = single_operator("FULLY_CONNECTED", [x, weights, None], [Output(np.int8, (0.3, 0))])
     assert_matches_litert(data, [feed])
+
+
+def blockwise(model, zero_points=-1, block_size=32):
+    """int4 weights [4, 64] in two blocks."""
+    random = np.random.default_rng(0)
+    scales = model.main.tensor(Constant(random.uniform(0.01, 0.1, (4, 2)).astype(np.float16)))
+    details = table("BlockwiseQuantization", scales=scales, zero_points=zero_points, block_size=block_size)
+    quantization = table("QuantizationParameters", details_type=2, details=details)
+    fields = {"type": 17, "shape": [4, 64], "quantization": quantization}
+    return Constant(random.integers(0, 256, 128, np.uint8), fields=fields)
+
+
+@pytest.mark.parametrize("backends", [["ref"], ["neon", "ref"]], ids=["ref", "neon"])
+def test_blockwise_weights_match_litert(backends):
+    model = Writer()
+    weights, x = blockwise(model), Input(np.random.default_rng(1).uniform(-1, 2, (2, 64)).astype(np.float32))
+    model.main.outputs = [
+        *model.main.operator("FULLY_CONNECTED", [x, weights, ROW[0]], [Output()], asymmetric_quantize_inputs=True),
+        *model.main.operator("EMBEDDING_LOOKUP", [Input(np.int32([2, 0])), weights], [Output()]),
+    ]
+    assert_matches_litert(
+        model.to_bytes(), [model.main.feed], backends, OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES, tolerance=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("operator", "keywords", "message"),
+    [
+        ("MUL", {}, "blockwise"),
+        ("FULLY_CONNECTED", {"zero_points": 0}, "symmetric"),
+        ("FULLY_CONNECTED", {"block_size": 16}, "16 block scales"),
+        ("FULLY_CONNECTED", {"block_size": 0}, "blocks of 0"),
+    ],
+)
+def test_other_blockwise_weights_are_refused(operator, keywords, message):
+    model = Writer()
+    model.main.outputs = model.main.operator(operator, [Input(ROW), blockwise(model, **keywords)], [Output()])
+    with pytest.raises(ArmletError, match=message):
+        graph_of(model.to_bytes())
 
 
 def sparse_blocks(segments=(0, 2, 3), indices=(0, 2, 1), block=2):

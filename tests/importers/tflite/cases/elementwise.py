@@ -90,3 +90,9 @@ case("DEQUANTIZE", "int8 uint8 int16 float16", lambda m: ([m.x(77)], Output()))
 case("DEQUANTIZE", "int8", lambda m: ([m.weights(3, 4, axis=1)], Output()), "per-axis")
 case("FAKE_QUANT", FLOAT, unary(0, 1, min=-1.1, max=3.0, num_bits=6))
 case("BUCKETIZE", "float32 int32", lambda m: ([m.x(40)], Output(np.int32), {"boundaries": [-1.0, 0.0, 0.0, 2.5]}))
+case(
+    "STABLEHLO_ADD STABLEHLO_MULTIPLY STABLEHLO_MAXIMUM STABLEHLO_MINIMUM",
+    "float32 int32",
+    lambda m: ([m.x(3, 5), m.x(3, 5)], m.y()),
+)
+case("STABLEHLO_AND STABLEHLO_SHIFT_LEFT", "int32", lambda m: ([m.x(9, high=99), m.x(9, low=0, high=9)], m.y()))

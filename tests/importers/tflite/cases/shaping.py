@@ -70,6 +70,8 @@ case("PADV2", MOVABLE, lambda m: ([m.x(2, 3), [[1, 2], [0, 1]], m.c(1)], m.y()))
 case("PADV2", "float32 int8", lambda m: ([m.x(2, 3), [[1, 2], [0, 1]], m.x(1)], m.y()), "value-at-run-time")
 case("MIRROR_PAD", MOVABLE, lambda m: ([m.x(3, 4), [[1, 2], [3, 0]]], m.y(), {"mode": 0}), "reflect")
 case("MIRROR_PAD", FLOAT, lambda m: ([m.x(3, 4), [[1, 3], [4, 0]]], m.y(), {"mode": 1}), "symmetric")
+EDGES = {"edge_padding_low": [1, -2], "edge_padding_high": [-1, 3], "interior_padding": [0, 2]}
+case("STABLEHLO_PAD", "float32 int32", lambda m: ([m.x(3, 4), m.c()], m.y(), EDGES))
 case("DILATE", "float32 int8", lambda m: ([m.x(3, 4), [2, 3], m.c()], m.y()))
 case("TILE", f"{BYTES} int32", lambda m: ([m.x(2, 3), [2, 3]], m.y()))
 case("REVERSE_V2", MOVABLE, lambda m: ([m.x(2, 3, 4), [-1, 1]], m.y()))
@@ -100,6 +102,11 @@ for label, axis in (("hybrid", None), ("hybrid-per-row", 0)):
         lambda m, a=axis: ([m.indices(5, 4), m.weights(5, 3, axis=a, **HYBRID)], m.y()),
         label,
     )
+case(
+    "HASHTABLE_LOOKUP",
+    FLOAT,
+    lambda m: ([Input(np.int32([7, 0, -4])), [-4, 2, 7], m.c(3, 2)], [m.y(), Output(np.uint8)]),
+)
 case("SCATTER_ND", "float32 int32 bool", lambda m: ([m.indices(3, 6, 1), m.x(6, 2), [4, 2]], m.y()))
 case(
     "SCATTER_ND",
