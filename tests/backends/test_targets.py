@@ -26,7 +26,7 @@ def convolution(dtype, groups=1, window=1):
 def inner_loop(net, target, instruction):
     """The block of the assembly that has the most of an instruction."""
     text = "\n".join(code for _, code in report.assembly(net, target))
-    return max(re.split(r"\n\S+:", text), key=lambda block: block.count(f"\t{instruction}"))
+    return max(re.split(r"\n\S+:|\n\tb\.\w+", text), key=lambda block: block.count(f"\t{instruction}"))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ class View(NamedTuple):
 
     @property
     def channel_stride(self) -> int:
-        return self.strides[-1] if self.shape and self.shape[-1] > 1 else 1
+        return self.strides[-1] if self.shape and self.shape[-1] != 1 else 1
 
     def array(self) -> np.ndarray | None:
         """The elements, if they are constant."""
