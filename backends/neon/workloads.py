@@ -14,6 +14,7 @@ from armlet.backends.neon.program import Program
 from armlet.backends.neon.targets import TARGETS
 from armlet.errors import OptionError
 from armlet.graph import Graph
+from armlet.memory import contiguous
 from armlet.profiling import Event
 from armlet.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload, WorkloadFactory
 
@@ -78,11 +79,11 @@ class ProgramWorkload(Workload):
         if job is None or job.loaded is not loaded:
             job = memory.scratch[self] = Job(loaded)
         inputs = [handle.checked(memory[handle]) for handle in self._inputs]
-        arrays = [x if _is_plain(x) else x.copy() for x in inputs]
+        arrays = [contiguous(x) for x in inputs]
         outputs = [handle.checked(memory.output(handle)) for handle in self.descriptor.outputs]
         for output in outputs:
             # Kernels write some elements twice, and read their inputs in between.
-            in_place = _is_plain(output) and not any(np.may_share_memory(output, x) for x in arrays)
+            in_place = contiguous(output) is output and not any(np.may_share_memory(output, x) for x in arrays)
             arrays.append(output if in_place else np.empty(output.shape, output.dtype))
         result = job.timed(arrays) if timed else job.run(arrays)
         for output, written in zip(outputs, arrays[len(inputs) :], strict=True):
@@ -94,7 +95,3 @@ class ProgramWorkload(Workload):
         if len(inputs) != len(self._inputs):
             return None
         return builtin_function(Job(self._loaded), [*inputs, *outputs])
-
-
-def _is_plain(array: np.ndarray) -> bool:
-    return array.flags.c_contiguous and array.flags.aligned

@@ -206,7 +206,7 @@ def transpose(d):
 
 def arg_min_max(d, inner):
     shape = (d.number(1, 3), d.one(*EDGES, 1024, 5000), *([] if inner else [d.one(*EDGES[1:], 2100)]))
-    x = d.plain(shape[:1] + (min(shape[1], 129),) + shape[2:] if shape[2:] else shape, d.one(*PLAIN), d.chance(0.4))
+    x = d.plain(shape if inner else (shape[0], min(shape[1], 129), shape[2]), d.one(*PLAIN), d.chance(0.4))
     if d.chance():  # many ties
         x.array[...] = x.array > 0
     return Case(ops.ArgMinMax(d.one("max", "min"), 1, d.one("int32", "int64"), d.chance()), [x])

@@ -83,9 +83,7 @@ def check(generate, rng, target):
         for output in outputs:
             assert_same(memory[output], output.array, scale=2)
     except Exception as error:
-        error.add_note(
-            f"{case.op} on {[str(x.info) for x in case.inputs]} to {outputs[0].info}, {options.target} {options.threads=} {options.any_size=}"
-        )
+        error.add_note(f"{case.op} on {[str(x.info) for x in case.inputs]} to {outputs[0].info}, {options}")
         raise
     return {name for phase in workload.program.phases for name in phase.title.split("+")}
 

@@ -42,7 +42,7 @@ def assembly(unit: Unit) -> str:
 
 
 def serve() -> None:
-    """Answer each (unit, symbol) on standard input with its object code. An empty answer first says that it is ready."""
+    """Answer each (unit, symbol) on standard input with its object code. An empty one first says "ready"."""
     answer = b""
     while True:
         pickle.dump(answer, sys.stdout.buffer)

@@ -80,7 +80,7 @@ class _KeptModule(codegen.JITCodeLibrary):
 @compiler_lock.global_compiler_lock
 def llvm_text(unit: Unit, symbol: str) -> str:
     """A module that exports `int64 symbol(frame, bases, first, last)` and needs nothing of numba's."""
-    flags = compiler.Flags()
+    flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.nrt, flags.error_model = False, "numpy"
     cpu = registry.cpu_target

@@ -13,6 +13,7 @@ from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, loop, when
+from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import (
     F32,
     I64,
@@ -25,6 +26,7 @@ from armlet.backends.neon.vector.values import (
     fold_lanes,
     maximum,
     minimum,
+    target,
 )
 
 # By the side of an output tile. Points whose product is 1 lose the fewest digits.
@@ -45,7 +47,7 @@ def weights_transform(side: int) -> np.ndarray:
 
 
 def _weighted(coefficients: Sequence[float] | np.ndarray, values: Sequence[Value]) -> Value:
-    terms = sorted(zip(np.float32(coefficients).tolist(), values, strict=True), key=lambda term: term[0] != 1)
+    terms = sorted(zip(np.array(coefficients, F32).tolist(), values, strict=True), key=lambda term: term[0] != 1)
     total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
     for coefficient, value in terms[1:]:
         total = total + value if coefficient == 1 else fma(value, coefficient, total)
@@ -71,9 +73,11 @@ def _backward(side: int, cells: Sequence[Value]) -> list[Value]:
 
 
 def _both_ways(
-    transform: Callable[..., list[Value]], side: int, cell: Callable[[int, int], Value]
+    transform: Callable[..., list[Value]], side: int, x: Pointer, steps: tuple[Number, Number], count: int
 ) -> list[list[Value]]:
-    columns = [transform(side, [cell(row, column) for row in range(side + 2)]) for column in range(side + 2)]
+    """The transform of a square of vectors that lie `steps` apart, down its columns and then along its rows."""
+    cells, lanes = range(side + 2), target().lanes
+    columns = [transform(side, [(x + i * steps[0] + j * steps[1]).load(lanes, count) for i in cells]) for j in cells]
     return [transform(side, row) for row in zip(*columns, strict=True)]
 
 
@@ -98,9 +102,7 @@ class WinogradInput(Kernel):
                 for start in loop(0, f.channels, lanes):
                     channel = maximum(minimum(start, f.channels - lanes), 0)
                     x, y = top + tile * side * f.channels + channel, f.y + _tile_start(f, row, tile) + channel
-                    cells = _both_ways(
-                        _forward, side, lambda i, j, x=x: (x + i * f.x_step + j * f.channels).load(lanes)
-                    )
+                    cells = _both_ways(_forward, side, x, (f.x_step, f.channels), lanes)
                     for position, value in enumerate(value for line in cells for value in line):
                         (y + position * f.plane).store(value, min(f.channels, lanes))
 
@@ -130,9 +132,7 @@ class WinogradOutput(Kernel):
                 for start in loop(0, f.channels, lanes):
                     channel = maximum(minimum(start, f.channels - lanes), 0)
                     x = f.x + _tile_start(f, row, tile) + channel
-                    lines = _both_ways(
-                        _backward, side, lambda i, j, x=x: (x + (i * (side + 2) + j) * f.plane).load(lanes, count)
-                    )
+                    lines = _both_ways(_backward, side, x, ((side + 2) * f.plane, f.plane), count)
                     # Each cell of the tile reaches one of the corners.
                     poison.set(fma(lines[0][0] + lines[0][-1] + (lines[-1][0] + lines[-1][-1]), 0, poison.get()))
                     for i, line in enumerate(lines):

@@ -9,7 +9,7 @@ from armlet.backends.neon.launch import layout as at
 from armlet.backends.neon.program import SLACK, WINDOWS, Phase, Program, Step
 from armlet.memory import aligned
 
-# Below this much work for each thread, handing it over and fetching its data from another core costs more than it saves.
+# Below this much work for each thread, handing it over and fetching its data from another core is a loss.
 CYCLES_PER_LANE = 6_000
 # Several chunks in a lane let a fast core take over from a slow one.
 CYCLES_PER_CHUNK = 150_000

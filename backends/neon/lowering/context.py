@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,7 +25,8 @@ class Fixed(int):
     """A field whose value is compiled into the kernel."""
 
 
-Fields = Mapping[str, int | View | np.ndarray]
+Fields = Mapping[str, Any]
+"""Each is an int, a `Fixed`, a view, or an array that becomes a constant."""
 STATUS = View(Buffer(24), np.dtype(np.int64), (3,), (1,))
 DOUBT = STATUS._replace(offset=2)
 """Set once a faster method has met numbers that it may get wrong. Steps with it as `only_if` then redo the work."""
@@ -122,7 +123,7 @@ class Context:
 
 
 def linear_rows(output: View, source: View, tasks: int) -> Rows | None:
-    """For a step whose image rows each need only the same row of `source`, and whose tasks run through them in order."""
+    """For a step whose tasks run through image rows in order, each of which needs only the same row of `source`."""
     count = int(np.prod(output.shape[:-2]))
     if len(output.shape) < 3 or not source.is_dense or tasks % count or source.size % count:
         return None

@@ -36,7 +36,8 @@ def _parts(values: np.ndarray, dtype: str) -> list[np.ndarray]:
     """Arrays of the type that add up to the values."""
     if np.dtype(dtype).kind == "f":
         return [values]
-    parts, limits = [], np.iinfo(dtype)
+    parts: list[np.ndarray] = []
+    limits = np.iinfo(dtype)
     while not parts or values.any():
         parts.append(np.clip(values, limits.min, limits.max))
         values = values - parts[-1]

@@ -24,6 +24,8 @@ from armlet.quantization import parameters
 from armlet.registry import evaluate
 from armlet.tensor import TensorInfo
 
+_CLAMPS = ("relu", "clip", "maximum", "minimum")
+
 
 def _only_variable(layer: Layer) -> Tensor | None:
     """The input of a layer that is a function of one 8- or 16-bit quantised number."""
@@ -40,7 +42,7 @@ def _tabulate(layer: Layer, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
     inputs = [
         Tensor(t.info.replace(shape=every.shape), every)
         if t is x
-        else Tensor(t.info.replace(shape=()), np.reshape(t.value, ()))
+        else Tensor(t.info.replace(shape=()), np.asarray(t.value).reshape(()))
         for t in layer.inputs
     ]
     output = Tensor(layer.outputs[0].info.replace(shape=every.shape))
@@ -88,9 +90,9 @@ def _declines_function(op: Elementwise, layer: Layer) -> str | None:
 @lowers(Elementwise, "member", _declines_function)
 def elementwise(context: Context, op: Elementwise, layer: Layer) -> Lazy:
     output = layer.outputs[0].info
-    if op.function in APPROXIMATE or op.function in ("relu", "clip", "maximum", "minimum"):
-        if tabled := _by_table(context, layer, must=op.function in APPROXIMATE):
-            return tabled
+    must = op.function in APPROXIMATE
+    if (must or op.function in _CLAMPS) and (tabled := _by_table(context, layer, must)):
+        return tabled
     first, *others = (to_real(operand(context, x), x.info) for x in layer.inputs)
     dtype = np.dtype(bool) if output.dtype == bool else (others or [first])[-1].dtype
     detail = [np.asarray(parameter).item() for parameter in op.parameters]
@@ -130,7 +132,7 @@ def dequantize(context: Context, op: Dequantize, layer: Layer) -> Term:
 def reinterpret(context: Context, op: Reinterpret, layer: Layer) -> Term:
     (x,), dtype = layer.inputs, layer.outputs[0].dtype
     term = stored(operand(context, x), x.info)
-    if dtype == bool:
+    if dtype.kind == "b":
         return term.apply("not_equal", literal(0, term.dtype), dtype=bool)
     if term.operation == "load":
         return load(term.source.as_type(dtype))

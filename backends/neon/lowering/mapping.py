@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -151,7 +152,7 @@ def _transpose(context: Context, source: View, destination: View) -> None:
     interleaves = y_step == y_length <= 4
     tall = y_length if interleaves else min(1 << y_length.bit_length() - 1, lanes, 16)
     wide = min(1 << x_length.bit_length() - 1, lanes, 64 if interleaves else 16)
-    fields: dict[str, int | View | np.ndarray] = {"x": source, "y": destination, "x_length": x_length}
+    fields: dict[str, Any] = {"x": source, "y": destination, "x_length": x_length}
     fields |= {"offsets": offset_table(outer, [source.strides, destination.strides]), "x_step": source.strides[-1]}
     fields |= (
         {"y_length": Fixed(y_length), "y_step": Fixed(y_step)}

@@ -54,7 +54,7 @@ def prepare(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray 
 
 
 def panel_channels(channels: int, span: int) -> np.ndarray:
-    """[panels, span]: the channels of each panel. The last moves back to end on the edge, or repeats the last channel."""
+    """[panels, span]: the channels of each panel. The last moves back to end on the edge, or repeats its end."""
     starts = np.maximum(np.minimum(np.arange(0, channels, span), channels - span), 0)
     return np.minimum(starts[:, None] + np.arange(span), channels - 1)
 

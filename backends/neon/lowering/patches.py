@@ -15,7 +15,7 @@ from armlet.ops.window import WindowAxis
 
 
 def mostly_padding(axes: Sequence[WindowAxis]) -> str | None:
-    """Kernels store the padding that windows reach, and step by their strides, which must be in proportion to the data."""
+    """Kernels store the padding that windows reach, so it must be in proportion to the data."""
     reached = math.prod(max(axis.reach, axis.before + axis.size, axis.stride) for axis in axes)
     in_proportion = reached <= 16 * math.prod(max(axis.size, axis.output) for axis in axes) + 2**16
     return None if in_proportion else "its windows lie almost wholly in padding"
@@ -76,7 +76,7 @@ def window_rows(output: View, x: View, down: WindowAxis, tasks_per_row: int) -> 
         return None
     batch, height = x.shape[:2]
     tops = np.arange(down.output)[:, None] * down.stride - down.before
-    within = np.clip(tops + [0, down.span], [0, 1], [height - 1, height])
+    within = np.clip(np.add(tops, [0, down.span]), [0, 1], [height - 1, height])
     needs = (np.arange(batch)[:, None, None] * height + within).reshape(-1, 2) * (x.nbytes // (batch * height))
     return Rows(Band(tasks_per_row, output.nbytes // len(needs), needs), output, x)
 

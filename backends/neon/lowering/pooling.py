@@ -78,9 +78,9 @@ def emit_pooling(
     """The epilogue is [*rows, pixels, channels]. `rows` and `taps` are as the kernel takes them."""
     pixel_step, channel_step = across.stride * channels, 1
     merged = [view.try_reshape([*view.shape[:-2], 1, across.output * channels]) for view in epilogue.views]
-    if (channels == 1 or across.stride == 1) and all(view and view.channel_stride in (0, 1) for view in merged):
-        if merged[0] and merged[0].channel_stride == 1:  # the lanes can run across pixels too
-            epilogue, channel_step = epilogue._replace(views=[view for view in merged if view]), across.stride
+    flat = [view for view in merged if view and view.channel_stride in (0, 1)]
+    if (channels == 1 or across.stride == 1) and len(flat) == len(merged):  # the lanes can run across pixels too
+        epilogue, channel_step = epilogue._replace(views=flat), across.stride
     plan = walk(context, epilogue, own_columns=rows, keep_rows=True)
     after = max(across.reach - across.before - across.size, 0)
     overrun = 4 * context.target.lanes * channel_step
@@ -121,7 +121,8 @@ def _window_rows(leading: Sequence[int], axes: Sequence[WindowAxis], x: View) ->
         for choice in np.ndindex(*map(len, patterns))
     ]
     ends = np.cumsum([0, *map(len, lists)])
-    which, start = np.zeros((), np.int64), offset_table(leading, [x.strides])[:, 0]
+    which: np.ndarray = np.zeros((), np.int64)
+    start = offset_table(leading, [x.strides])[:, 0]
     for counts, kind, offsets in zip(patterns, kinds, starts, strict=True):
         which, start = np.add.outer(which * len(counts), kind), np.add.outer(start, offsets)
     which = np.broadcast_to(which, start.shape).ravel()
@@ -129,7 +130,7 @@ def _window_rows(leading: Sequence[int], axes: Sequence[WindowAxis], x: View) ->
 
 
 def _spread(counts: Sequence[np.ndarray], channels_first: bool) -> np.ndarray:
-    """Each axis's counts multiplied together, to broadcast against the output. An axis that is even stays of extent 1."""
+    """Each axis's counts multiplied together, to broadcast against the output. An even axis keeps extent 1."""
     product = functools.reduce(np.multiply.outer, [c[:1] if (c == c[0]).all() else c for c in counts])
     return product if channels_first else product[..., None]
 

@@ -37,8 +37,9 @@ def with_preferred_sign(graph: Graph, target: Target) -> Graph:
         if x.quantization and x.quantization.axis is None and x.dtype.itemsize == 1 and x.dtype != target.dot_input:
             quantization = Quantization(x.info.scale, zero_point_as(x.info, target.dot_input))
             changed[x] = Tensor(x.info.replace(dtype=np.dtype(target.dot_input), quantization=quantization))
-    layers = [
-        Layer(layer.op, *(tuple(changed.get(x, x) for x in side) for side in (layer.inputs, layer.outputs)), layer.name)
-        for layer in graph.layers
-    ]
+
+    def retyped(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(changed.get(x, x) for x in tensors)
+
+    layers = [Layer(layer.op, retyped(layer.inputs), retyped(layer.outputs), layer.name) for layer in graph.layers]
     return Graph(graph.inputs, graph.outputs, layers)

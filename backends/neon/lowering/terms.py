@@ -119,7 +119,7 @@ def flatten(root: Term, output: View, prepare: Callable[[View], View], shape: Sh
 
 class Walk(NamedTuple):
     expression: Expression
-    fields: dict[str, int | View | np.ndarray]
+    fields: dict[str, Any]
     rows: int
     width: int
     steps: list[int]
@@ -149,7 +149,7 @@ def walk(
     table = offset_table(extents[:-1], strides)
     if own_columns is not None:
         table = np.column_stack([table, own_columns])
-    fields: dict[str, int | View | np.ndarray] = {**epilogue.fields, "width": extents[-1]}
+    fields: dict[str, Any] = {**epilogue.fields, "width": extents[-1]}
     fields["channels"] = Fixed(channels) if known_channels else context.size(channels)
     columns = table.shape[1] if len(table) > 1 or own_columns is not None else 0
     if columns:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from armlet.backends.neon.program import ARENA
+from armlet.memory import contiguous
 from armlet.tensor import Shape
 
 
@@ -45,7 +46,7 @@ class View(NamedTuple):
         """A constant. Axes that only repeat are stored once."""
         array = np.asarray(array)
         distinct = array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
-        data = np.require(distinct, requirements="CA")
+        data = contiguous(distinct)
         view = cls(Buffer(data.nbytes, value=data), data.dtype, data.shape, dense_strides(data.shape))
         return view.broadcast_to(array.shape)
 

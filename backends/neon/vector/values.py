@@ -286,6 +286,8 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 def identity(function: str, dtype: np.dtype, lanes: int = 0) -> Value:
     """What one of `COMBINE` starts from."""
+    low: float
+    high: float
     if dtype.kind in "iu":
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     else:
