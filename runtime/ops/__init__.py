@@ -88,5 +88,5 @@ FAMILIES = {
 def __getattr__(name: str) -> Any:
     for family, names in FAMILIES.items():
         if name in names.split():
-            return getattr(import_module(f"armlet.ops.{family}"), name)
+            return globals().setdefault(name, getattr(import_module(f"armlet.ops.{family}"), name))
     raise AttributeError(f"module 'armlet.ops' has no attribute {name!r}")

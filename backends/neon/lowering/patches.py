@@ -38,7 +38,8 @@ def converted(context: Context, x: View, dtype: str, slack: bool) -> View:
 def padded(context: Context, x: View, axes: Sequence[WindowAxis], dtype: str, zero_point: int) -> View:
     """A dense copy of x [batch, *spatial, channels] in the given type, with all the padding that the windows reach."""
     *outer, across = axes
-    x = x if x.try_reshape([*x.shape[:-2], x.shape[-2] * x.shape[-1]]) and x.channel_stride == 1 else dense(context, x)
+    lines = x.try_reshape([*x.shape[:-2], x.shape[-2] * x.shape[-1]])
+    x = x if lines and lines.channel_stride == 1 else dense(context, x)
     batch, channels = x.shape[0], x.shape[-1]
     extents = [max(axis.reach, axis.before + axis.size) for axis in axes]
     output = View.new([batch, *extents, channels], dtype)
