@@ -44,6 +44,11 @@ class Target(NamedTuple):
         return self.vector_bytes // 4
 
     @property
+    def far_bytes_per_cycle(self) -> int:
+        """From beyond the second-level cache, which on a board is main memory."""
+        return 16 if self.family == "x86" else 2
+
+    @property
     def masks(self) -> bool:
         """A vector load or store can leave out lanes at no cost."""
         return self.vector_bytes == 64

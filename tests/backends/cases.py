@@ -78,6 +78,8 @@ class Draw:
                 quantization = Quantization(quantization.scales, zero_points, axis)
         weights = TensorHandle.wrap(self.array(weights_shape, dtype), quantization, constant)
         bias = (self.rng.normal(0, 3000 if quantization else 1, channels)).astype(bias_type)
+        if quantization and self.chance(0.15):  # as ONNX Runtime's quantiser gives a dead channel
+            bias[0] = self.one(2**31 - 9, 9 - 2**31)
         inputs = [x, weights] + [TensorHandle.wrap(bias, constant=self.chance(0.9))] * self.chance(0.8)
         output = self.one(*[x.info.dtype] * 4, "float32", "int8") if quantization else dtype
         return Case(op, inputs, self.like(output, 4 * depth**0.5))

@@ -6,7 +6,7 @@ import sys
 
 from llvmlite import binding as llvm
 
-from armlet.backends.neon.compiler.frontend import llvm_text
+from armlet.backends.neon.compiler.frontend import llvm_modules
 from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.targets import HOST_ARCH, Target
 
@@ -23,8 +23,13 @@ def _machine(target: Target) -> llvm.TargetMachine:
 
 def _optimized(unit: Unit, symbol: str) -> llvm.ModuleRef:
     machine = _machine(unit.target)
-    module = llvm.parse_assembly(llvm_text(unit, symbol))
-    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module, specialised = (llvm.parse_assembly(text) for text in llvm_modules(unit, symbol))
+    for part in (module, specialised):
+        part.triple, part.data_layout = machine.triple, str(machine.target_data)
+    module.link_in(specialised)
+    for value in (*module.functions, *module.global_variables):
+        if value.name != symbol and not value.is_declaration:
+            value.linkage = "internal"
     # The kernels are vectorised and unrolled as they should be already.
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False

@@ -1,48 +1,47 @@
-"""From a kernel to LLVM's text, through numba but not its code generator, which only knows the host."""
+"""From a kernel to LLVM's text, through numba but not its code generator, which only knows the host.
 
-import contextvars
+numba compiles a kernel's loop nest with its staged functions left as calls. That takes most of the time, and serves
+every specialisation of the kernel: each only adds its own staged functions, and an entry that reads its frame.
+"""
+
 import functools
 import inspect
 from collections import namedtuple
-from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import codegen, compiler, compiler_lock, registry
+from numba.core import cgutils, codegen, compiler, compiler_lock, registry
 from numba.extending import intrinsic
 
-from armlet.backends.neon.kernels.base import Field, Unit
+from armlet.backends.neon.kernels.base import Field, Staged, Unit
 from armlet.backends.neon.program import SLOT_BITS
+from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import EMITTER, I64, Emitter, Value, as_value
 
-_WORD = ir.IntType(64)
+_WORD, _POINTER = ir.IntType(64), ir.PointerType()
 _ARGUMENTS = tuple(map(Field, ("frame", "bases", "first", "last")))
-_UNIT: contextvars.ContextVar[Unit] = contextvars.ContextVar("unit")
 
 
-def as_intrinsic(function: Callable[..., Any]) -> Any:
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        unit = _UNIT.get()
-        token = EMITTER.set(Emitter(builder, unit.target))
-        try:
-            arguments = [
-                _staged_frame(builder, value, unit)
-                if isinstance(kind, types.BaseTuple)
-                else Value(context.cast(builder, value, kind, types.int64), I64)
-                for kind, value in zip(signature.args, values, strict=True)
-            ]
-            result = function(*arguments)
-            return as_value(0 if result is None else result).to(I64).ir
-        finally:
-            EMITTER.reset(token)
+def as_intrinsic(function: Callable[..., Any], emit: Callable[[ir.IRBuilder, list[ir.Value]], ir.Value]) -> Any:
+    """Something that numba can call as it would `function`. A frame is passed as the address of its decoded fields."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
+        words = [
+            builder.extract_value(x, 0)
+            if isinstance(kind, types.BaseTuple)
+            else context.cast(builder, x, kind, types.int64)
+            for kind, x in zip(signature.args, values, strict=True)
+        ]
+        return emit(builder, words)
 
     def typer(context: Any, *kinds: Any) -> Any:
-        return types.int64(*map(types.unliteral, kinds)), emit
+        return types.int64(*map(types.unliteral, kinds)), lower
 
     parameters = [inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
     parameters += inspect.signature(function).parameters.values()
@@ -50,24 +49,15 @@ def as_intrinsic(function: Callable[..., Any]) -> Any:
     return intrinsic(typer)
 
 
-def _staged_frame(builder: ir.IRBuilder, aggregate: ir.Value, unit: Unit) -> SimpleNamespace:
-    def member(position: int, field: Field) -> Pointer | Value | int:
-        if field.fixed is not None:
-            return field.fixed
-        value = builder.extract_value(aggregate, position)
-        return Pointer(value, field.dtype) if field.dtype else Value(value, I64)
-
-    return SimpleNamespace(**{field.name: member(i, field) for i, field in enumerate(_ARGUMENTS + unit.fields)})
-
-
-@functools.cache
-def _frame_type(members: tuple[tuple[str, str | None], ...]) -> Any:
-    def kind(dtype: str | None) -> Any:
-        held = "uint16" if dtype == "float16" else dtype
-        return types.CPointer(numba.from_dtype(np.dtype(held))) if held else types.int64
-
-    names = namedtuple("Frame", [name for name, _ in members])  # type: ignore[misc]
-    return types.BaseTuple.from_types([kind(dtype) for _, dtype in members], names)
+def run_staged(
+    function: Callable[..., Any], builder: ir.IRBuilder, target: Target, arguments: Sequence[Any]
+) -> ir.Value:
+    token = EMITTER.set(Emitter(builder, target))
+    try:
+        result = function(*arguments)
+        return as_value(0 if result is None else result).to(I64).ir
+    finally:
+        EMITTER.reset(token)
 
 
 class _KeptModule(codegen.JITCodeLibrary):
@@ -77,56 +67,127 @@ class _KeptModule(codegen.JITCodeLibrary):
         self.module = ir_module
 
 
-@compiler_lock.global_compiler_lock
-def llvm_text(unit: Unit, symbol: str) -> str:
-    """A module that exports `int64 symbol(frame, bases, first, last)` and needs nothing of numba's."""
+class _LoopNest(NamedTuple):
+    text: str
+    name: str
+    kind: ir.FunctionType
+    """In numba's convention: (result, exception, *frame)."""
+    returns: bool
+
+
+_loop_nests: dict[object, _LoopNest] = {}
+
+
+@functools.cache
+def _frame_type(fields: tuple[Field, ...]) -> Any:
+    kinds = [types.CPointer(numba.from_dtype(np.dtype(x.dtype))) if x.dtype else types.int64 for x in fields]
+    names = namedtuple("Frame", ["decoded", *(field.name for field in fields)])  # type: ignore[misc]
+    return types.NamedTuple([types.voidptr, *kinds], names)
+
+
+def _compile_loop_nest(function: Any, fields: tuple[Field, ...], target: Target) -> _LoopNest:
+    def outlined(name: str, staged: Staged) -> CellType:
+        def emit(builder: ir.IRBuilder, words: list[ir.Value]) -> ir.Value:
+            kind = ir.FunctionType(_WORD, [word.type for word in words])
+            return builder.call(cgutils.get_or_insert_function(builder.module, kind, f"staged.{name}"), words)
+
+        return CellType(as_intrinsic(staged.function, emit))
+
+    cells = [
+        outlined(name, value) if isinstance(value, Staged) else CellType(value)
+        for name, value in _closure(function).items()
+    ]
+    function = FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
     flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.nrt, flags.error_model = False, "numpy"
     cpu = registry.cpu_target
-    library = _KeptModule(cpu.target_context.codegen(), symbol)
-    frame = _frame_type(tuple((field.name, field.dtype) for field in _ARGUMENTS + unit.fields))
-    token = _UNIT.set(unit)
+    library = _KeptModule(cpu.target_context.codegen(), function.__name__)
+    token = EMITTER.set(Emitter(None, target))
     try:
-        function = unit.kernel.build(unit.target)
+        arguments = (_frame_type(fields),)
         result = compiler.compile_extra(
-            cpu.typing_context, cpu.target_context, function, (frame,), None, flags, {}, library
+            cpu.typing_context, cpu.target_context, function, arguments, None, flags, {}, library
         )
     finally:
-        _UNIT.reset(token)
-    module = library.module
-    for value in module.global_values:
-        if not isinstance(value, ir.Function) or not value.is_declaration:
-            value.linkage = "internal"
-    body = module.get_global(result.fndesc.llvm_func_name)
+        EMITTER.reset(token)
+    body = library.module.get_global(result.fndesc.llvm_func_name)
     body.attributes.add("alwaysinline")
-    _add_entry(module, symbol, body, unit, returns=result.signature.return_type != types.none)
-    return str(module)
+    return _LoopNest(str(library.module), body.name, body.function_type, result.signature.return_type != types.none)
 
 
-def _add_entry(module: ir.Module, symbol: str, body: ir.Function, unit: Unit, returns: bool) -> None:
-    """Read the frame once, and call the body in numba's convention: (result, exception, *members)."""
+def _closure(function: Any) -> dict[str, Any]:
+    cells = function.__closure__ or ()
+    return {name: cell.cell_contents for name, cell in zip(function.__code__.co_freevars, cells, strict=True)}
+
+
+@compiler_lock.global_compiler_lock
+def llvm_modules(unit: Unit, symbol: str) -> tuple[str, str]:
+    """Two modules that together define `int64 symbol(frame, bases, first, last)`, and need nothing of numba's."""
+    function, fields = unit.kernel.build(unit.target), _ARGUMENTS + unit.fields
+    closure = _closure(function)
+    named = tuple(field._replace(fixed=None) for field in fields if field.name in function.__code__.co_names)
+    key = (function.__code__, named, unit.target, *(value for value in closure.values() if isinstance(value, int)))
+    if key not in _loop_nests:
+        _loop_nests[key] = _compile_loop_nest(function, named, unit.target)
+    module = ir.Module()
+    _add_entry(module, symbol, fields, _loop_nests[key], [field.name for field in named])
+    for name, staged in closure.items():
+        if isinstance(staged, Staged):
+            _add_staged(module, name, staged.function, fields, unit.target)
+    return _loop_nests[key].text, str(module)
+
+
+def _add_staged(
+    module: ir.Module, name: str, function: Callable[..., Any], fields: Sequence[Field], target: Target
+) -> None:
+    integers = len(inspect.signature(function).parameters) - 1
+    definition = ir.Function(module, ir.FunctionType(_WORD, [_POINTER, *[_WORD] * integers]), f"staged.{name}")
+    definition.attributes.add("alwaysinline")
+    builder = ir.IRBuilder(definition.append_basic_block())
+
+    def member(position: int, field: Field) -> Pointer | Value | int:
+        if field.fixed is not None:
+            return field.fixed
+        place = builder.gep(definition.args[0], [_WORD(position)], source_etype=_WORD)
+        word = builder.load(place, typ=_POINTER if field.dtype else _WORD)
+        return Pointer(word, field.dtype) if field.dtype else Value(word, I64)
+
+    frame = SimpleNamespace(**{field.name: member(position, field) for position, field in enumerate(fields)})
+    body = builder.append_basic_block()
+    builder.branch(body)
+    builder.position_at_end(body)
+    builder.ret(run_staged(function, builder, target, [frame, *(Value(word, I64) for word in definition.args[1:])]))
+
+
+def _add_entry(module: ir.Module, symbol: str, fields: Sequence[Field], nest: _LoopNest, named: Sequence[str]) -> None:
+    """Read the frame once, into memory that LLVM turns into registers, and call the loop nest."""
     entry = ir.Function(module, ir.FunctionType(_WORD, [_WORD] * 4), symbol)
     entry.attributes.add("nounwind")
     # A loop must stay a loop: a call to memcpy would cost more than the few bytes that it often moves.
     set.add(entry.attributes, '"no-builtins"')
     entry.attributes._known = entry.attributes._known | {'"no-builtins"'}
     builder = ir.IRBuilder(entry.append_basic_block())
-    frame, bases = (builder.inttoptr(address, _WORD.as_pointer()) for address in entry.args[:2])
-    result, exception = (builder.alloca(parameter.type.pointee) for parameter in body.args[:2])
-    members, passed = list(entry.args), 0
-    for field, parameter in zip(unit.fields, body.args[2 + len(_ARGUMENTS) :], strict=True):
-        if field.fixed is not None:
-            members.append(_WORD(field.fixed))
-            continue
-        word = builder.load(builder.gep(frame, [_WORD(passed)]))
-        passed += 1
+    result, exception, decoded = (Pointer(builder.alloca(_WORD, size), I64).ir for size in (1, 1, len(fields)))
+    frame, bases = (builder.inttoptr(address, _POINTER) for address in entry.args[:2])
+
+    def word_at(table: ir.Value, position: ir.Value) -> ir.Value:
+        return builder.load(builder.gep(table, [position], source_etype=_WORD), typ=_WORD)
+
+    members = {field.name: word for field, word in zip(_ARGUMENTS, entry.args, strict=True)}
+    members |= {field.name: _WORD(field.fixed) for field in fields if field.fixed is not None}
+    for position, field in enumerate([field for field in fields if field.name not in members]):
+        word = word_at(frame, _WORD(position))
         if field.dtype:
-            base = builder.load(builder.gep(bases, [builder.and_(word, _WORD((1 << SLOT_BITS) - 1))]))
-            word = builder.inttoptr(builder.add(base, builder.ashr(word, _WORD(SLOT_BITS))), parameter.type)
+            base = word_at(bases, builder.and_(word, _WORD((1 << SLOT_BITS) - 1)))
+            word = builder.inttoptr(builder.add(base, builder.ashr(word, _WORD(SLOT_BITS))), _POINTER)
         if field.name == "only_if":
-            with builder.if_then(builder.icmp_signed("==", builder.load(word), _WORD(0))):
+            with builder.if_then(builder.icmp_signed("==", builder.load(word, typ=_WORD), _WORD(0))):
                 builder.ret(_WORD(0))
-        members.append(word)
-    builder.call(body, [result, exception, *members])
-    builder.ret(builder.load(result) if returns else _WORD(0))
+        members[field.name] = word
+    for position, field in enumerate(fields):
+        builder.store(members[field.name], Pointer(builder.gep(decoded, [_WORD(position)], source_etype=_WORD), I64).ir)
+    builder.call(
+        ir.Function(module, nest.kind, nest.name), [result, exception, decoded, *(members[name] for name in named)]
+    )
+    builder.ret(builder.load(result, typ=_WORD) if nest.returns else _WORD(0))

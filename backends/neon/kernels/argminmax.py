@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.pooling import ROWS_AT_ONCE
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.flow import Register, Registers, Total, loop, stretches, when
+from armlet.backends.neon.vector.flow import Fold, Register, Registers, loop, stretches, when
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import (
     BOOL,
-    COMBINE,
     F16,
     F32,
     I32,
@@ -19,20 +18,18 @@ from armlet.backends.neon.vector.values import (
     Value,
     as_value,
     constant,
-    counted,
     first_lane,
-    fold_lanes,
-    identity,
     minimum,
     select,
 )
 
 _BLOCK_BYTES = 4096
+_COMPARED_AS = {F16: F32, BOOL: U8}
 
 
 def _load(place: Pointer, lanes: int, count: Number | None = None) -> Value:
     x = place.load(lanes, count)
-    return x.to({F16: F32, BOOL: U8}.get(x.dtype, x.dtype))
+    return x.to(_COMPARED_AS.get(x.dtype, x.dtype))
 
 
 def _beats(function: str, x: Value, best: Value) -> Value:
@@ -50,14 +47,10 @@ class ArgAlongRows(Kernel):
         function = self.function
 
         def extreme(x: Pointer, begin: Number, end: Number) -> Value:
-            totals: dict[int, Total] = {}
+            fold = Fold(function)
             for at, width, count in stretches(begin, end, 4 * target.vector_bytes // x.dtype.itemsize):
-                value = _load(x + at, width, count)
-                totals[width] = totals.get(width) or Total(identity(function, value.dtype, width))
-                value = counted(value, count, identity(function, value.dtype))
-                totals[width].set(COMBINE[function](totals[width].get(), value))
-            first, *others = (fold_lanes(function, total.take()) for total in totals.values())
-            return COMBINE[function](first, *others) if others else first
+                fold.add(_load(x + at, width, count), count)
+            return fold.take(_COMPARED_AS.get(x.dtype, x.dtype))
 
         def find(x: Pointer, begin: Number, end: Number, best: Value) -> Value:
             """Lanes past the end cannot come first, because the extreme is there."""

@@ -29,7 +29,9 @@ class Kernel:
         KERNELS.append(cls)
 
     def build(self, target: Target) -> Callable[[Frame], int | None]:
-        """The function for numba to compile. It may use no arrays and call nothing but staged functions."""
+        """The function for numba to compile. It may use no arrays, call only staged functions, and close over only those
+        and integers.
+        """
         raise NotImplementedError
 
 
@@ -49,8 +51,10 @@ class Unit(NamedTuple):
     target: Target
 
 
-def staged(function: Callable[..., Any]) -> Any:
-    """Make a function over the vector vocabulary callable from a kernel. It takes frames and integers."""
-    from armlet.backends.neon.compiler.frontend import as_intrinsic
+class Staged(NamedTuple):
+    function: Callable[..., Any]
 
-    return as_intrinsic(function)
+
+def staged(function: Callable[..., Any]) -> Any:
+    """Make a function over the vector vocabulary callable from a kernel. It takes the frame, and then integers."""
+    return Staged(function)

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import product
 
 import numpy as np
 
@@ -10,11 +11,11 @@ from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.elementwise import fill
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.flow import loop, when
-from armlet.backends.neon.vector.memory import Pointer
+from armlet.backends.neon.vector.flow import loop
+from armlet.backends.neon.vector.memory import Pointer, keep_order
 from armlet.backends.neon.vector.products import Arithmetic, multiply_add
 from armlet.backends.neon.vector.shuffles import store_interleaved
-from armlet.backends.neon.vector.values import I32, Value, join, maximum, minimum, splat
+from armlet.backends.neon.vector.values import I32, Number, Value, join, maximum, minimum, splat
 
 Taps = tuple[int | None, ...]
 
@@ -29,8 +30,13 @@ class Geometry:
     rows: int
     group: int
 
+    @property
+    def gap(self) -> int:
+        """Between the tile's output rows: rows that are a dilation apart are the ones that share inputs."""
+        return self.dilations[0] if self.strides[0] == 1 and self.rows > 1 else 1
+
     def _tap_rows(self, row: int) -> list[int]:
-        return [row * self.strides[0] + tap * self.dilations[0] for tap in range(self.window[0])]
+        return [row * self.gap * self.strides[0] + tap * self.dilations[0] for tap in range(self.window[0])]
 
     @cached_property
     def lines(self) -> list[list[int]]:
@@ -77,7 +83,7 @@ class Depthwise(Kernel):
         return np.dtype(self.arithmetic.inputs).kind != "f"
 
     def build(self, target: Target) -> Callable[[Frame], None]:
-        most_rows = self.geometry.rows
+        most_rows, gap = self.geometry.rows, self.geometry.gap
 
         @staged
         def band(f: Frame, row: Value, image: Value, y: Value, rows: Value) -> None:
@@ -92,8 +98,10 @@ class Depthwise(Kernel):
             row = f.first
             image, y = row // f.height, row % f.height
             while row < f.last:
-                rows = most_rows if row + most_rows <= f.last and y + most_rows <= f.height else 1
-                band(f, row, image, y, rows)
+                left = f.last - row if f.last - row < f.height - y else f.height - y
+                rows = most_rows * gap if most_rows * gap < left else left
+                for i in range(gap if gap < rows else rows):
+                    band(f, row + i, image, y + i, 2 if i + gap < rows else 1)
                 row, y = row + rows, y + rows
                 if y == f.height:
                     image, y = image + 1, 0
@@ -103,7 +111,11 @@ class Depthwise(Kernel):
     def _input_row(self, f: Frame, image: Value, y: Value, rows: Value, offset: int) -> Pointer:
         (stride, _), (window, _), (dilation, _) = self.geometry.strides, self.geometry.window, self.geometry.dilations
         at = y * stride - f.top + offset
-        needed = (at >= 0) & (at < f.x_height) & ((rows - 1) * stride + (window - 1) * dilation >= offset)
+        needed = (
+            (at >= 0)
+            & (at < f.x_height)
+            & ((rows - 1) * self.geometry.gap * stride + (window - 1) * dilation >= offset)
+        )
         return (f.x + (image * f.x_height + at) * (f.x_width * f.channels)).otherwise(needed, f.padding)
 
     def _stage(self, target: Target, f: Frame, position: int, rows: list[Pointer]) -> Pointer:
@@ -147,27 +159,33 @@ class Depthwise(Kernel):
                 packed = f.weights + (block * self.vectors + v) * block_size
                 bias = packed.as_type(arithmetic.accumulator).load(lanes)
                 weights = (packed.as_type(arithmetic.accumulator) + lanes).as_type(arithmetic.weights)
-                tile = [[bias] * self.pixels for _ in range(geometry.rows)]
-                for line, source in zip(geometry.lines, sources, strict=True):
-                    for column in columns:
-                        x = (source[column] + channel + v * lanes).as_type(arithmetic.inputs).load(size)
-                        for r, totals in enumerate(tile):
-                            if (pattern := geometry.taps(r, line)) is None:
-                                continue
-                            for tap in range(taps):
-                                i, between = divmod(column - tap * dilation, stride)
-                                if not between and 0 <= i < self.pixels:
-                                    first = (geometry.patterns.index(pattern) * taps + tap) * self.parts
-                                    for part in range(first, first + self.parts):
-                                        totals[i] = multiply_add(totals[i], x, (weights + part * size).load(size))
-                vectors.append(tile)
-            for r in range(geometry.rows):
-                # Where there is only one row to do, a second is computed but has no place.
-                for _ in when(r == 0 or rows > r):
-                    cursor = Cursor(f, self.expression, row + r, channel)
-                    cells = [Cell(cursor.at(pixel, i), join([v[r][i] for v in vectors])) for i in range(self.pixels)]
-                    if not self.short_rows:
-                        apply(f, self.expression, cells, span, min(f.channels, span))
-                    for i, cell in enumerate(cells if self.short_rows else ()):
-                        for _ in when(i == 0 or pixel + i < f.width):
-                            apply(f, self.expression, [cell], span, min(f.channels, span))
+                vectors.append(self._sums(target, bias, weights, sources, channel + v * lanes))
+            # Where there is only one row to do, the second goes to its place first, and is overwritten.
+            for r in reversed(range(geometry.rows)):
+                cursor = Cursor(f, self.expression, row + minimum(r, rows - 1) * geometry.gap, channel)
+                pixels = [minimum(i, f.width - 1) if self.short_rows else i for i in range(self.pixels)]
+                cells = [Cell(cursor.at(pixel, at), join([v[r][i] for v in vectors])) for i, at in enumerate(pixels)]
+                whole = f.channels <= span and not self.short_rows
+                cells = cells[::-1] if self.short_rows else cells
+                apply(f, self.expression, cells, span, min(f.channels, span), neighbours=whole)
+
+    def _sums(
+        self, target: Target, bias: Value, weights: Pointer, sources: list[dict[int, Pointer]], channel: Number
+    ) -> list[list[Value]]:
+        """[row][pixel] for one vector of channels. Each input is loaded once, and used by every output it reaches."""
+        geometry, size = self.geometry, self.arithmetic.lanes(target) * self.arithmetic.group
+        taps, stride, dilation = geometry.window[1], geometry.strides[1], geometry.dilations[1]
+        weight = cache(lambda position: (weights + position * size).load(size))
+        tile = [[bias] * self.pixels for _ in range(geometry.rows)]
+        for line, source in zip(geometry.lines, sources, strict=True):
+            patterns = [geometry.taps(row, line) for row in range(geometry.rows)]
+            for column, place in source.items():
+                x = (place + channel).as_type(self.arithmetic.inputs).load(size)
+                for (totals, pattern), tap in product(zip(tile, patterns, strict=True), range(taps)):
+                    pixel, between = divmod(column - tap * dilation, stride)
+                    if pattern and not between and 0 <= pixel < self.pixels:
+                        first = (geometry.patterns.index(pattern) * taps + tap) * self.parts
+                        for position in range(first, first + self.parts):
+                            totals[pixel] = multiply_add(totals[pixel], x, weight(position))
+            keep_order()
+        return tile

@@ -1,6 +1,5 @@
 """Kernels that only apply an expression: arithmetic, copies, conversions and, with folds, softmax and norms."""
 
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,59 +8,65 @@ import numpy as np
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Evaluation, Expression, apply
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.flow import Total, loop, stretches, when
-from armlet.backends.neon.vector.memory import Pointer
+from armlet.backends.neon.vector.flow import Fold, loop, stretches, when
+from armlet.backends.neon.vector.memory import Pointer, stack
 from armlet.backends.neon.vector.values import (
-    COMBINE,
     Number,
     Value,
     as_value,
-    counted,
-    fold_lanes,
-    identity,
     maximum,
     minimum,
     splat,
 )
 
+FOLDED_TOGETHER = 16
+
 
 def _sweep(
-    f: Frame, expression: Expression, lanes: int, row: Number, pixel: Number, begin: Number, end: Number
+    f: Frame,
+    expression: Expression,
+    lanes: int,
+    row: Number,
+    pixels: tuple[Number, Number],
+    channels: tuple[Number, Number],
 ) -> None:
-    """Apply the expression to channels [begin, end) of one pixel.
+    """Apply the expression to a range of channels of a range of pixels.
 
-    Each "fold" node first gets a pass of its own over them. Its argument, if that is a "keep", is saved in `kept`.
+    Each "fold" node first gets a pass of its own, over at most `FOLDED_TOGETHER` pixels: one fold is a long chain of
+    dependent instructions, and those of several pixels can overlap. An argument that is a "keep" is saved in `kept`.
     """
-    folded: dict[int, Value] = {}
+    folded: dict[int, Pointer] = {}
     kept: list[int] = []
 
-    def cell(channel: Number) -> Cell:
+    def cell(pixel: Number, channel: Number) -> Cell:
         return Cell(Cursor(f, expression, row, channel).at(pixel))
 
-    def known(channel: Number, width: int) -> dict[int, Value]:
-        return folded | {node: (f.kept + channel).load(width) for node in kept}
+    def known(pixel: Number, channel: Number, width: int) -> dict[int, Value]:
+        saved = {node: (f.kept + (pixel - pixels[0]) * f.kept_step + channel).load(width) for node in kept}
+        return saved | {node: results[pixel - pixels[0]] for node, results in folded.items()}
 
     for index, node in enumerate(expression.nodes):
         if node.operation != "fold":
             continue
         (function,), (argument,), dtype = node.detail, node.arguments, np.dtype(node.dtype)
-        keeps = expression.nodes[argument].operation == "keep"
-        totals: dict[int, Total] = {}
-        for channel, width, count in stretches(begin, end, lanes):
-            value = Evaluation(f, expression, [cell(channel)], width, count, known(channel, width)).vector(argument)
-            if keeps:
-                (f.kept + channel).store(value)
-            totals[width] = totals.get(width) or Total(identity(function, dtype, width))
-            value = counted(value.to(dtype), count, identity(function, dtype))
-            totals[width].set(COMBINE[function](totals[width].get(), value))
-        parts = [fold_lanes(function, total.take()) for total in totals.values()]
-        folded[index] = functools.reduce(COMBINE[function], parts or [identity(function, dtype)])
+        keeps, results = expression.nodes[argument].operation == "keep", stack(dtype, FOLDED_TOGETHER)
+        for pixel in loop(*pixels):
+            fold = Fold(function)
+            for channel, width, count in stretches(*channels, lanes):
+                evaluation = Evaluation(
+                    f, expression, [cell(pixel, channel)], width, count, known(pixel, channel, width)
+                )
+                value = evaluation.vector(argument)
+                if keeps:
+                    (f.kept + (pixel - pixels[0]) * f.kept_step + channel).store(value)
+                fold.add(value.to(dtype), count)
+            results[pixel - pixels[0]] = fold.take(dtype)
+        folded[index] = results
         kept += [argument] * keeps
-    if f.stride0 == 0:  # the output is one value for all the channels
-        apply(f, expression, [cell(0)], 1, known=folded)
-        return
-    for channel, width, count in stretches(begin, end, lanes):
-        apply(f, expression, [cell(channel)], width, count, known(channel, width))
+    for pixel in loop(*pixels):
+        # An output with no stride is one value for all the channels.
+        for channel, width, count in stretches(*channels, lanes) if f.stride0 else [(0, 1, 1)]:
+            apply(f, expression, [cell(pixel, channel)], width, count, known(pixel, channel, width))
 
 
 @dataclass(frozen=True)
@@ -76,8 +81,12 @@ class Map(Kernel):
         @staged
         def pixels(f: Frame, row: Value, begin: Value, end: Value) -> None:
             channels = (f.first, f.last) if self.by_channel else (0, f.channels)
-            for pixel in loop(maximum(begin, 0), minimum(end, f.width)):
-                _sweep(f, self.expression, self.lanes, row, pixel, *channels)
+            begin, end = maximum(begin, 0), minimum(end, f.width)
+            if all(node.operation != "fold" for node in self.expression.nodes):
+                _sweep(f, self.expression, self.lanes, row, (begin, end), channels)
+                return
+            for pixel in loop(begin, end, f.together):
+                _sweep(f, self.expression, self.lanes, row, (pixel, minimum(pixel + f.together, end)), channels)
 
         by_channel, one_row = self.by_channel, not self.expression.columns
 
@@ -118,7 +127,7 @@ class PadRows(Kernel):
             for _ in when(is_padding):
                 fill(output, value, f.channels, lanes)
             for _ in when(~is_padding):
-                _sweep(f, expression, self.lanes, row, 0, 0, f.channels)
+                _sweep(f, expression, self.lanes, row, (0, 1), (0, f.channels))
             fill(output + f.channels, value, f.after, lanes)
 
         def pad_rows(f: Frame) -> None:

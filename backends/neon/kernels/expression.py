@@ -68,7 +68,7 @@ class Cursor:
     def offset(self, column: int) -> Number:
         return self._f.offsets[self._row * self._columns + column] if self._columns else 0
 
-    def at(self, pixel: Number, following: int = 0) -> list[Pointer]:
+    def at(self, pixel: Number, following: Number = 0) -> list[Pointer]:
         """An operand that is the same for every pixel gives the same object, so that it is loaded once."""
         return [
             start if isinstance(step, int) and step == 0 else start + pixel * step + following * step
@@ -83,11 +83,16 @@ def apply(
     lanes: int,
     count: Number | None = None,
     known: Mapping[int, Value] | None = None,
+    neighbours: bool = False,
 ) -> None:
-    """Compute and store `count` of the `lanes` channels of each cell."""
+    """Compute and store `count` of the `lanes` channels of each cell. `neighbours` are consecutive pixels of a row."""
     # Narrowing to bytes takes four registers at a time, so short cells go together and long ones are cut.
-    four = 4 * target().lanes
+    four, last = 4 * target().lanes, len(expression.nodes) - 1
     narrows = expression.widest > np.dtype(expression.nodes[-1].dtype).itemsize
+    # Whole pixels that lie end to end can fill the lanes that one alone would leave empty.
+    abut = neighbours and isinstance(count, int) and 2 * count <= four and _lies_flat(f, 0, count)
+    if abut and isinstance(count, int) and (narrows or 2 * count <= target().lanes):
+        lanes, narrows = count, True
     width = min(lanes, four) if narrows else lanes
     together = max(1, four // width) if narrows else 1
     for start in range(0, lanes, width):
@@ -97,12 +102,16 @@ def apply(
             break
         loaded: dict[tuple[int, Pointer], Value] = {}
         for first in range(0, len(cells), together):
-            batch = cells[first : first + together]
-            result = Evaluation(f, expression, batch, size, part, known, start, loaded).vector(
-                len(expression.nodes) - 1
-            )
-            for i, cell in enumerate(batch):
+            batch, flat = cells[first : first + together], abut and size == count
+            result = Evaluation(f, expression, batch, size, part, known, start, loaded, flat).vector(last)
+            if flat:
+                batch[0].places[0].store(result)
+            for i, cell in enumerate(() if flat else batch):
                 (cell.places[0] + start).store(result[i * size : (i + 1) * size], part)
+
+
+def _lies_flat(f: Frame, operand: int, channels: int) -> bool:
+    return (getattr(f, f"step{operand}"), getattr(f, f"stride{operand}")) == (channels, 1)
 
 
 class Evaluation:
@@ -118,9 +127,10 @@ class Evaluation:
         known: Mapping[int, Value] | None = None,
         start: int = 0,
         loaded: dict[tuple[int, Pointer], Value] | None = None,
+        flat: bool = False,
     ) -> None:
         self._f, self._nodes, self._cells = f, expression.nodes, cells
-        self._start, self._size, self._count = start, size, count
+        self._start, self._size, self._count, self._flat = start, size, count, flat
         self._loaded = {} if loaded is None else loaded
         self._values = dict(known or {})
 
@@ -144,6 +154,8 @@ class Evaluation:
             case "result":
                 results = [cell.result for cell in self._cells if cell.result is not None]
                 return join([result[self._start : self._start + self._size] for result in results])
+            case "load" if self._flat and _lies_flat(self._f, detail[0], self._size):
+                return self._cells[0].places[detail[0]].load(self._size * len(self._cells))
             case "load":
                 return join([self._load(detail[0], cell) for cell in self._cells])
             case "constant":

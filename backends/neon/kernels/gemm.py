@@ -2,24 +2,46 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.flow import Register, Registers, loop
+from armlet.backends.neon.vector.flow import Register, Registers, loop, stretches
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.products import (
     Arithmetic,
+    add_pairs,
     groups_per_load,
     multiply_add,
     outer_products,
     swap_matrix_layout,
 )
-from armlet.backends.neon.vector.values import I32, Number, Value, constant, fold_lanes, join, maximum, minimum, splat
+from armlet.backends.neon.vector.values import (
+    I32,
+    Number,
+    Value,
+    constant,
+    fold_lanes,
+    join,
+    maximum,
+    minimum,
+    power_of_two,
+)
 
 _UNROLLED_GROUPS = 12
+
+
+class Place(NamedTuple):
+    """Where a tile is. `in_block` is its row's start within the block, and `turn` counts the tiles of a panel."""
+
+    row: Value
+    pixel: Value
+    panel: Value
+    in_block: Value
+    turn: Number
 
 
 @dataclass(frozen=True)
@@ -42,129 +64,131 @@ class Gemm(Kernel):
     """A row may have fewer pixels than a tile."""
     corrected: bool = False
     """The weights were shifted to fit a byte, so each output also gains `correction` times the sum of its inputs."""
+    prefetching_tiles: int = 0
+    """This many of a panel's tiles each fetch a part of the next panel, for weights that start out far from the core."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
-        pixels, short_rows, corrected = self.pixels, self.short_rows, self.corrected
+        short_rows, corrected = self.short_rows, self.corrected
         one_row = not self.expression.columns
 
         @staged
-        def tile(f: Frame, row: Value, pixel: Value, panel: Value, in_block: Value) -> None:
-            self._tile(target, f, row, pixel, panel, in_block, pixels)
+        def tile(f: Frame, row: Value, pixel: Value, panel: Value, in_block: Value, turn: Value) -> None:
+            self._tile(target, f, Place(row, pixel, panel, in_block, turn), self.pixels)
 
         @staged
         def single(f: Frame, row: Value, pixel: Value, panel: Value, in_block: Value) -> None:
             if short_rows:
-                self._tile(target, f, row, pixel, panel, in_block, 1)
+                self._tile(target, f, Place(row, pixel, panel, in_block, 0), 1)
 
         @staged
-        def sum_inputs(f: Frame, start: Value, stop: Value) -> None:
+        def sum_inputs(f: Frame, row: Value, begin: Value, end: Value, in_block: Value) -> None:
             if corrected:
-                self._sum_inputs(target, f, start, stop)
+                self._sum_inputs(target, f, row, begin, end, in_block)
 
         def gemm(f: Frame) -> None:
+            pixels = f.tile_pixels  # in the frame, so that numba compiles these loops once for every tile
             first, last = (0, f.pixels) if f.by_panel else (f.first, f.last)
             first_panel, last_panel = (f.first, f.last) if f.by_panel else (0, f.panels)
             # A block of x stays in cache while every panel passes over it.
             for start in range(first, last, f.block):
                 stop = start + f.block if start + f.block < last else last
-                sum_inputs(f, start - pixels if start - pixels > first else first, stop)
                 first_row = 0 if one_row else start // f.width
                 for panel in range(first_panel, last_panel):
-                    row, row_start = first_row, first_row * f.width
+                    row, row_start, turn = first_row, first_row * f.width, 0
                     while row_start < stop:
                         pixel = start - row_start if start > row_start else 0
                         end = stop - row_start if stop - row_start < f.width else f.width
-                        if short_rows and (end < pixels or row_start + end - first < pixels):
-                            while pixel < end:
-                                single(f, row, pixel, panel, row_start - start)
-                                pixel += 1
+                        short = short_rows and (end < pixels or row_start + end - first < pixels)
+                        if corrected and panel == first_panel:
+                            begin = pixel if short or pixel + pixels < end else end - pixels
+                            sum_inputs(f, row, begin, end, row_start - start)
+                        while short and pixel < end:
+                            single(f, row, pixel, panel, row_start - start)
+                            pixel += 1
                         while pixel < end:
-                            tile(f, row, pixel if pixel + pixels < end else end - pixels, panel, row_start - start)
-                            pixel += pixels
+                            tile(
+                                f, row, pixel if pixel + pixels < end else end - pixels, panel, row_start - start, turn
+                            )
+                            pixel, turn = pixel + pixels, turn + 1
                         row, row_start = row + 1, row_start + f.width
 
         return gemm
 
-    def _tile(
-        self, target: Target, f: Frame, row: Value, pixel: Value, panel: Value, in_block: Value, pixels: int
-    ) -> None:
+    def _tile(self, target: Target, f: Frame, place: Place, pixels: int) -> None:
         arithmetic, vectors, columns = self.arithmetic, self.vectors, self.expression.columns
-        lanes = arithmetic.lanes(target)
-        span = vectors * lanes
+        span, lanes = (
+            vectors * arithmetic.lanes(target),
+            target.vector_bytes // np.dtype(arithmetic.accumulator).itemsize,
+        )
         single_panel = isinstance(f.channels, int) and f.channels <= span
-        channel = 0 if single_panel else maximum(minimum(panel * span, f.channels - span), 0)
-        cursor = Cursor(f, self.expression, row, channel)
-        weights = f.weights + cursor.offset(columns - 1) + (panel * f.panel_step if self.biased else channel)
+        channel = 0 if single_panel else maximum(minimum(place.panel * span, f.channels - span), 0)
+        cursor = Cursor(f, self.expression, place.row, channel)
+        weights = f.weights + cursor.offset(columns - 1) + (place.panel * f.panel_step if self.biased else channel)
+        if self.prefetching_tiles:
+            part = f.panel_step // self.prefetching_tiles
+            ahead = weights + f.panel_step + minimum(place.turn, self.prefetching_tiles - 1) * part
         if self.biased:
             bias = [(weights.as_type(arithmetic.accumulator) + v * lanes).load(lanes) for v in range(vectors)]
-            weights = (weights.as_type(arithmetic.accumulator) + span).as_type(arithmetic.weights)
+            weights = (weights.as_type(arithmetic.accumulator) + vectors * lanes).as_type(arithmetic.weights)
         else:
             bias = [constant(0, arithmetic.accumulator, lanes)] * vectors
-        x = f.x + cursor.offset(columns - 2) + pixel * f.x_step
+        x = f.x + cursor.offset(columns - 2) + place.pixel * f.x_step
         held = [min(i, pixels - 1) for i in range(pixels + (pixels % 2 if arithmetic.is_matrix else 0))]
         tile = [list(bias) for _ in held]
-        if self.corrected:
-            sums = f.sums + in_block + pixel + self.pixels
-            tile = [[total + sums[i] for total in bias] for i in held]
-        if arithmetic.is_matrix:
-            tile = swap_matrix_layout(tile)
-
-        totals = Registers([total for line in tile for total in line])
+        totals = Registers(
+            [total for row in (swap_matrix_layout(tile) if arithmetic.is_matrix else tile) for total in row]
+        )
 
         def current() -> list[list[Value]]:
             flat = totals.get()
             return [flat[i * vectors : (i + 1) * vectors] for i in range(len(held))]
 
-        for offset, line, count in self._groups(target, f):
+        for offset, line, count, ends_short in self._groups(target, f, pixels):
+            if self.prefetching_tiles:
+                step = f.line_step // self.prefetching_tiles
+                for at in range(0, count * step, 64 // weights.dtype.itemsize):
+                    (ahead + line * step + at).prefetch(level=2)
             tile, start, first_line = current(), x + offset, weights + line * f.line_step
             lines = [first_line + g * f.line_step for g in range(count)]
-            outer_products(arithmetic, tile, [start + i * f.x_step for i in held], lines)
-            totals.set([total for line in tile for total in line])
+            outer_products(arithmetic, tile, [start + i * f.x_step for i in held], lines, ends_short)
+            totals.set([total for row in tile for total in row])
 
-        tile = swap_matrix_layout(current()) if arithmetic.is_matrix else current()
-        cells = [Cell(cursor.at(pixel, i), join(tile[i])) for i in range(pixels)]
-        apply(f, self.expression, cells, span, minimum(f.channels, span))
+        results = [join(row) for row in (swap_matrix_layout(current()) if arithmetic.is_matrix else current())[:pixels]]
+        results = add_pairs(results) if arithmetic.is_paired else results
+        if self.corrected:
+            sums = f.sums + place.in_block + place.pixel + self.pixels
+            results = [total + sums[i] for i, total in enumerate(results)]
+        cells = [Cell(cursor.at(place.pixel, i), total) for i, total in enumerate(results)]
+        apply(f, self.expression, cells, span, minimum(f.channels, span), neighbours=single_panel)
 
-    def _groups(self, target: Target, f: Frame) -> Iterator[tuple[Number, Number, int]]:
-        """The loops of the sum. Each trip gets its offset in x, its first line of weights, and a count of groups."""
+    def _groups(self, target: Target, f: Frame, pixels: int) -> Iterator[tuple[Number, Number, int, bool]]:
+        """The loops of the sum. Each trip gets its offset in x, its first line, a count of groups, and `ends_short`."""
         group = self.arithmetic.group
-        groups = (f.depth + group - 1) // group if isinstance(f.depth, int) else f.depth
-        at_once = max(groups_per_load(self.arithmetic, target), 2)
-        small = isinstance(groups, int) and groups * f.runs <= _UNROLLED_GROUPS
+        at_once = groups_per_load(self.arithmetic, target) * (1 if pixels * self.vectors > 12 else 2)
+        if not isinstance(f.depth, int):  # weights that are not constant: one run, in groups of one
+            whole = f.depth - f.depth % at_once
+            yield from ((at, at, at_once, False) for at in loop(0, whole, at_once))
+            yield from ((at, at, 1, False) for at in (loop(whole, f.depth) if at_once > 1 else ()))
+            return
+        groups, ends_short = -(-f.depth // group), f.depth % group != 0
+        rest = (groups - ends_short) % at_once + ends_short
+        small = groups * f.runs <= _UNROLLED_GROUPS
         for run in loop(0, f.runs, unroll=f.runs if small else 1):
             start = 0 if f.runs == 1 else f.run_offsets[run]
-            whole = groups - groups % at_once
-            for at in loop(0, whole, at_once, unroll=_UNROLLED_GROUPS if small else 1):
-                yield start + at * group, run * groups + at, at_once
-            rest = groups - whole
-            for at in loop(whole, groups, rest or 1) if isinstance(rest, int) else loop(whole, groups):
-                yield start + at * group, run * groups + at, rest if isinstance(rest, int) else 1
+            for at in loop(0, groups - rest, at_once, unroll=max(4 // at_once, 1, _UNROLLED_GROUPS * small)):
+                yield start + at * group, run * groups + at, at_once, False
+            if rest:
+                yield start + (groups - rest) * group, run * groups + groups - rest, rest, ends_short
 
-    def _sum_inputs(self, target: Target, f: Frame, start: Value, stop: Value) -> None:
-        """The correction for pixels [start, stop), of which the block's first goes to `sums[pixels]`."""
-        size, dtype = target.vector_bytes, self.arithmetic.inputs
-        block_start = stop - 1 - (stop - 1 - f.first * (1 - f.by_panel)) % f.block
-
-        def ones(count: int, period: int) -> Value:
-            return constant(np.arange(size) % period < count, "int8")
-
-        for pixel in loop(start, stop):
-            row = pixel / f.width if self.expression.columns else 0
-            column = Cursor(f, self.expression, row, 0).offset(self.expression.columns - 2)
-            x: Pointer = f.x + column + (pixel - row * f.width) * f.x_step
-            total = Register(constant(0, I32, target.lanes))
-            short = f.depth <= 16 < size  # broadcasting a few words beats summing across a wide vector
+    def _sum_inputs(self, target: Target, f: Frame, row: Value, begin: Value, end: Value, in_block: Value) -> None:
+        """The correction for some pixels of a row. That of the block's first pixel goes to `sums[self.pixels]`."""
+        size, dtype = min(target.vector_bytes, max(power_of_two(f.depth), 16)), self.arithmetic.inputs
+        x: Pointer = f.x + Cursor(f, self.expression, row, 0).offset(self.expression.columns - 2)
+        for pixel in loop(begin, end):
+            total = Register(constant(0, I32, size // 4))
             for run in loop(0, f.runs, unroll=3):
-                stretch = x + (0 if f.runs == 1 else f.run_offsets[run])
-                step = 4 if short else size
-                for at in loop(0, f.depth - f.depth % step, step, unroll=4):
-                    total.set(multiply_add(total.get(), _bytes(stretch + at, short, dtype, size), ones(step, step)))
-                if rest := f.depth % step:
-                    last = _bytes(stretch + (f.depth - rest), short, dtype, size)
-                    total.set(multiply_add(total.get(), last, ones(rest, step)))
-            summed = total.get()[0] if short else fold_lanes("sum", total.get())
-            f.sums[pixel - block_start + self.pixels] = summed * f.correction.to(I32)
-
-
-def _bytes(place: Pointer, broadcast: bool, dtype: str, size: int) -> Value:
-    return splat(place.as_type(I32).load(), size // 4).bits_as(dtype) if broadcast else place.load(size)
+                stretch = x + pixel * f.x_step + (0 if f.runs == 1 else f.run_offsets[run])
+                for at, _, count in stretches(0, f.depth, size):
+                    ones = constant(np.arange(size) < count, "int8")
+                    total.set(multiply_add(total.get(), (stretch + at).as_type(dtype).load(size), ones))
+            f.sums[in_block + pixel + self.pixels] = fold_lanes("sum", total.get()) * f.correction.to(I32)

@@ -218,7 +218,9 @@ class Direct(Kernel):
                 if array == 0 or s.read(array + header - 8) != s.read(table + at.ARRAY_TYPE):
                     break
                 fields, rank = array + header, s.read(record + at.RANK)
-                wrong = s.read(fields + 40) != s.read(record + at.DESCRIPTION) or s.read(fields + 8) & 0xFFFF != rank
+                # Equal types need not be one object. Their second word has the kind, byte order and type number.
+                given, wanted = s.read(fields + 40) + header + 8, s.read(record + at.DESCRIPTION) + header + 8
+                wrong = s.read(given) != s.read(wanted) or s.read(fields + 8) & 0xFFFF != rank
                 wrong = wrong or ~s.read(fields + 48) & _C_CONTIGUOUS_AND_ALIGNED != 0
                 for axis in range(0, 0 if wrong else 8 * rank, 8):
                     wrong = wrong or s.read(s.read(fields + 16) + axis) != s.read(s.read(record + at.SHAPE) + axis)

@@ -2,29 +2,43 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from armlet.backends.neon.kernels.depthwise import Depthwise
 from armlet.backends.neon.lowering.context import Call, Context
 from armlet.backends.neon.program import WINDOWS
+from armlet.backends.neon.targets import Target
+
+_CALL_CYCLES = 150
+_BARRIER_CYCLES = 1500
+"""What threads lose by meeting between two steps, and by then reading what another core wrote."""
+_CACHED_BYTES_PER_CYCLE = 16
 
 
 class Chain(NamedTuple):
     calls: list[Call]
-    band_rows: int
+    band_rows: int = 0
 
 
 def find_chains(context: Context) -> list[Chain]:
-    uses = Counter(buffer for call in context.calls for buffer in call.buffers())
-    cache_bytes = context.target.l2_bytes
-    runs: list[list[Call]] = []
-    for call in context.calls:
-        run = runs[-1] if runs else []
-        if run and len(run) <= len(WINDOWS) and _feeds(run[-1], call, uses) and _pays([*run, call], cache_bytes):
-            run.append(call)
-        else:
-            runs.append([call])
-    return [Chain(run, _band_rows(run, cache_bytes) if len(run) > 1 else 0) for run in runs]
+    """The division of the calls into chains that saves the most cycles, by a rough count."""
+    calls = context.calls
+    uses = Counter(buffer for call in calls for buffer in call.buffers())
+    best: list[tuple[float, Chain]] = [(0, Chain([]))]  # for the first n calls: the saving, and the last chain
+    for end in range(1, len(calls) + 1):
+        choices = [(best[-1][0], Chain([calls[end - 1]]))]
+        for start in reversed(range(max(end - 1 - len(WINDOWS), 0), end - 1)):
+            if not _feeds(calls[start], calls[start + 1], uses):
+                break
+            chain = Chain(calls[start:end], _band_rows(calls[start:end], context.target))
+            choices.append((best[start][0] + _saving(chain, context.target), chain))
+        best.append(max(choices, key=lambda choice: choice[0]))
+    chains, end = [], len(calls)
+    while end:
+        chains.append(best[end][1])
+        end -= len(chains[-1].calls)
+    return chains[::-1]
 
 
 def _feeds(producer: Call, consumer: Call, uses: Counter) -> bool:
@@ -36,19 +50,32 @@ def _feeds(producer: Call, consumer: Call, uses: Counter) -> bool:
     return whole and written.has_slack and written.buffer is read.buffer and uses[read.buffer] == 2
 
 
-def _weight_bytes(run: Sequence[Call]) -> int:
-    return sum(buffer.nbytes for call in run for buffer in call.buffers() if buffer.value is not None)
-
-
-def _pays(run: Sequence[Call], cache_bytes: int) -> bool:
-    """Every band reads all the weights again, so they must stay in cache, and weigh less than what is kept there."""
-    assert run[-2].rows
-    passed, weights = run[-2].rows.output.nbytes, _weight_bytes(run)
-    return passed > cache_bytes // 32 and weights < min(cache_bytes * 0.6, passed)
-
-
-def _band_rows(run: Sequence[Call], cache_bytes: int) -> int:
-    rows = [call.rows for call in run if call.rows]
+def _band_rows(calls: Sequence[Call], target: Target) -> int:
+    rows = [call.rows for call in calls if call.rows]
     bytes_per_row = sum(part.output.nbytes for part in rows[:-1]) / len(rows[-1].band.needs)
-    pair = 2 if any(isinstance(call.kernel, Depthwise) for call in run) else 1  # its tiles are two rows high
-    return max(int(cache_bytes / 4 / bytes_per_row) // pair, 1) * pair
+    together = max(call.grain if isinstance(call.kernel, Depthwise) else 1 for call in calls)  # its tiles span rows
+    return max(int(target.l2_bytes / 3 / bytes_per_row) // together, 1) * together
+
+
+def _saving(chain: Chain, target: Target) -> float:
+    rows = [call.rows for call in chain.calls if call.rows]
+    bands = -(-len(rows[-1].band.needs) // chain.band_rows)
+    weights = sum(buffer.nbytes for call in chain.calls for buffer in call.buffers() if buffer.value is not None)
+    held, saving, upstream = weights, 0.0, 0
+    for call, (producer, consumer) in zip(chain.calls, pairwise(rows), strict=False):
+        passed, needs = producer.output.nbytes, consumer.band.needs[len(consumer.band.needs) // 2 :][:2]
+        shared = max(int(needs[0, 1] - needs[-1, 0]), 0)  # by neighbouring bands
+        held, upstream = held + passed / bands + shared, upstream + call.cycles
+        evicted = min(max((passed + producer.source.nbytes) / target.l2_bytes - 0.5, 0), 1)
+        saving += _BARRIER_CYCLES + 2 * passed * evicted / target.far_bytes_per_cycle
+        # What bands share is moved down the window, and what threads share is computed by both.
+        saving -= (bands - 1) * shared / _CACHED_BYTES_PER_CYCLE + upstream * shared / passed / 2
+    # Every band reads all the weights again, and ends in a tile that is partly wasted.
+    far = held > target.l2_bytes
+    saving -= (bands - 1) * weights / (target.far_bytes_per_cycle if far else 4 * _CACHED_BYTES_PER_CYCLE)
+    ragged = sum(
+        call.cycles * call.grain / call.tasks / 2
+        for call, part in zip(chain.calls, rows, strict=True)
+        if part.band.tasks_per_row % call.grain and part.band.tasks_per_row > 1
+    )
+    return saving - (bands - 1) * (ragged + _CALL_CYCLES * len(chain.calls))

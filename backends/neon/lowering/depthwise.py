@@ -67,7 +67,9 @@ def emit_depthwise(
     vectors = 2 if is_staged and channels >= 2 * lanes and -channels % (2 * lanes) < max(lanes, channels // 8) else 1
     packed, parts = _pack(weights, geometry, lanes, vectors)
     products = len(geometry.lines) * across.window * parts
-    most = max(1, min(target.registers // 2, _MOST_PRODUCTS // products) // geometry.rows // vectors)
+    # The weights for one line of inputs stay in registers beside the tile.
+    room = min(target.registers - 4 - geometry.rows * across.window * parts, target.registers // 2)
+    most = max(1, min(max(room, 8), _MOST_PRODUCTS * geometry.rows // products // 2) // geometry.rows // vectors)
     if any_size:
         pixels = min(most, 4)
     else:
@@ -105,4 +107,6 @@ def emit_depthwise(
     output = epilogue.views[0]
     cycles = output.size / lanes * (products / 2 / geometry.rows + 3)
     rows = window_rows(output, x, down, tasks_per_row=1)
-    context.emit(kernel, fields, plan.rows, cycles, geometry.rows, rows, output.size * down.window * across.window)
+    context.emit(
+        kernel, fields, plan.rows, cycles, geometry.rows * geometry.gap, rows, output.size * down.window * across.window
+    )

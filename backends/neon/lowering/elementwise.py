@@ -5,6 +5,7 @@ import numpy as np
 from armlet.backends.neon.lowering.context import Context
 from armlet.backends.neon.lowering.mapping import operand
 from armlet.backends.neon.lowering.table import lowers, uncomputable
+from armlet.backends.neon.lowering.tabulation import only_variable, tabulate
 from armlet.backends.neon.lowering.terms import (
     F32,
     Lazy,
@@ -18,43 +19,20 @@ from armlet.backends.neon.lowering.terms import (
     to_real,
 )
 from armlet.backends.neon.vector.functions import FUNCTIONS
-from armlet.graph import Layer, Tensor
+from armlet.graph import Layer
 from armlet.ops.elementwise import APPROXIMATE, Cast, Dequantize, Elementwise, Quantize, Reinterpret
 from armlet.quantization import parameters
-from armlet.registry import evaluate
 from armlet.tensor import TensorInfo
 
 _CLAMPS = ("relu", "clip", "maximum", "minimum")
 
 
-def _only_variable(layer: Layer) -> Tensor | None:
-    """The input of a layer that is a function of one 8- or 16-bit quantised number."""
-    variables = {x for x in layer.inputs if x.value is None or x.info.size != 1}
-    x = variables.pop() if len(variables) == 1 else None
-    tensors = (*layer.inputs, *layer.outputs)
-    per_tensor = all(not t.quantization or t.quantization.axis is None for t in tensors)
-    return x if x and x.quantization and x.dtype.itemsize <= 2 and per_tensor else None
-
-
-def _tabulate(layer: Layer, x: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Every stored value of x, in the order of its bits, and what the reference makes of it."""
-    every = np.arange(1 << 8 * x.dtype.itemsize).astype(x.dtype)
-    inputs = [
-        Tensor(t.info.replace(shape=every.shape), every)
-        if t is x
-        else Tensor(t.info.replace(shape=()), np.asarray(t.value).reshape(()))
-        for t in layer.inputs
-    ]
-    output = Tensor(layer.outputs[0].info.replace(shape=every.shape))
-    return every, evaluate(Layer(layer.op, tuple(inputs), (output,), layer.name))[0]
-
-
 def _by_table(context: Context, layer: Layer, must: bool) -> Lazy | None:
     """A function of one quantised number, if a clamp does it or, when it `must` be exact, as a look-up."""
-    x, output = _only_variable(layer), layer.outputs[0].info
-    if x is None or not output.quantization:
+    x, output = only_variable([layer]), layer.outputs[0].info
+    if x is None or not x.quantization or not output.quantization:
         return None
-    every, table = _tabulate(layer, x)
+    every, table = tabulate([layer], x)
     value, low, high = operand(context, x), int(table.min()), int(table.max())
     shifted = every.astype(np.int32) + output.zero_point - x.info.zero_point
     if (table == np.clip(shifted, low, high)).all():
@@ -82,7 +60,7 @@ def _declines_function(op: Elementwise, layer: Layer) -> str | None:
     if op.function in APPROXIMATE and dtype == np.float64:
         return f"it computes {op.function} in float32 only"
     quantized = layer.outputs[0].quantization and any(x.quantization for x in layer.inputs)
-    if op.function in APPROXIMATE and quantized and not _only_variable(layer):
+    if op.function in APPROXIMATE and quantized and not only_variable([layer]):
         return f"{op.function} of two quantised tensors would not give the reference's bytes"
     return uncomputable(op, layer)
 

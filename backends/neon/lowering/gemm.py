@@ -1,5 +1,6 @@
 """Steps for the `Gemm` kernel."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -25,24 +26,41 @@ class Patches(NamedTuple):
     depth: int
 
 
-def choose_tile(target: Target, arithmetic: Arithmetic, width: int | None, channels: int | None) -> tuple[int, int]:
-    """The (pixels, vectors) that fit the registers and take the fewest issue slots. None is a size that varies."""
-    lanes, by_lane = arithmetic.lanes(target), target.family == "arm"
-    width, channels = width or 840, channels or 960
-    spare = 1 if arithmetic.group == 2 or target.family == "portable" else 0  # for a product, before it is added
+class Tile(NamedTuple):
+    arithmetic: Arithmetic
+    pixels: int
+    vectors: int
+
+
+def _variants(target: Target, arithmetic: Arithmetic) -> list[Arithmetic]:
+    """The ways of computing the same sums from packed weights."""
+    if target.matrix and arithmetic.group == 4:
+        return [arithmetic, of_byte_matrices()]
+    return (
+        [arithmetic, arithmetic.paired()]
+        if target.lanes > 4 and arithmetic.inputs in ("float32", "uint8")
+        else [arithmetic]
+    )
+
+
+def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width: int, channels: int) -> Tile:
+    """The tile that fits the registers and takes the fewest issue slots."""
     costs = {}
-    for vectors in range(1, 9):
-        for pixels in range(1, min(width, 14) + 1):
-            held = pixels + pixels % 2 if arithmetic.is_matrix else pixels
-            tile = held * vectors
-            if by_lane:
-                registers = tile + held + (held // 2 + 2 if arithmetic.is_matrix else min(vectors, 4))
-                slots = max(tile + held / 4 + vectors / 2 + 0.75, 8)
-            else:
-                registers = tile + (vectors if pixels > 1 else 0) + 1 + spare
-                slots = max(tile, 8, pixels + vectors) + (pixels + vectors) / 8
-            if registers <= target.registers:
-                costs[pixels, vectors] = -(-width // pixels) * -(-channels // (vectors * lanes)) * slots
+    for arithmetic, vectors, pixels in itertools.product(choices, range(1, 9), range(1, min(width, 14) + 1)):
+        held = pixels + pixels % 2 if arithmetic.is_matrix else pixels
+        totals = held * vectors
+        if target.family == "arm":
+            registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else min(vectors, 4))
+            slots = max(totals + held / 4 + vectors / 2 + 0.75, 8) + held * arithmetic.is_matrix
+        else:
+            unfused = arithmetic.inputs == "int16" or target.family == "portable"  # a product needs a register too
+            registers = totals + (vectors if pixels > 1 else 0) + 2 + unfused
+            slots = max(totals, 8, pixels + vectors) + (pixels + vectors) / 8
+        ending = 12 + totals * (4 if arithmetic.is_matrix else 2.5 if arithmetic.is_paired else 2)
+        if registers <= target.registers:
+            tiles = -(-width // pixels) * -(-channels // (vectors * arithmetic.lanes(target)))
+            groups = len(x.runs) * -(-x.depth // arithmetic.group)
+            costs[Tile(arithmetic, pixels, vectors)] = tiles * (groups * slots + ending) * 1.04**arithmetic.is_paired
     return min(costs, key=costs.__getitem__)
 
 
@@ -62,7 +80,8 @@ def _pack(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift:
     chosen = panel_channels(channels, span)
     panels = values if chosen.size == channels else values[:, chosen]
     lines = panels.reshape(matrices * len(chosen), span, -1, arithmetic.group).swapaxes(1, 2)
-    return with_bias(weights.bias[:, chosen].reshape(-1, span), lines)
+    bias = weights.bias[:, chosen].reshape(-1, span, 1)
+    return with_bias(np.pad(bias, [(0, 0), (0, 0), (0, int(arithmetic.is_paired))]).reshape(len(bias), -1), lines)
 
 
 def emit_gemm(
@@ -90,11 +109,10 @@ def emit_gemm(
         keep_rows = False
     width = extents[-1] if extents else 1
     arithmetic = weights.arithmetic if isinstance(weights, Weights) else plain(weights.dtype.name)
-    if target.matrix and arithmetic.group == 4 and (any_size or width > 1) and (x.depth % 8 == 0 or x.depth > 32):
-        arithmetic = of_byte_matrices()
-    pixels, vectors = choose_tile(
-        target, arithmetic, None if any_size else width, channels if constant or not any_size else None
-    )
+    # Sizes that vary are stood in for by ones that every tile divides.
+    sizes = 840 if any_size else width, 960 if any_size and not constant else channels
+    choices = _variants(target, arithmetic) if constant else [arithmetic]
+    arithmetic, pixels, vectors = choose_tile(target, choices, x if constant else x._replace(depth=64), *sizes)
     span = vectors * arithmetic.lanes(target)
     panels, shift = -(-channels // span), 0
     fields: Fields
@@ -121,15 +139,22 @@ def emit_gemm(
         "x": x.view,
         "x_step": Fixed(x_step) if constant and (len(x.runs) > 1 or x_step == depth) else context.size(x_step),
         "runs": Fixed(len(x.runs)),
-        "depth": size(x.depth),
+        "depth": size(x.depth) if len(x.runs) == 1 else Fixed(x.depth),
         "pixels": total,
+        "tile_pixels": Fixed(pixels),
         "panels": size(panels),
         "block": block,
         "by_panel": int(by_panel),
         **({"run_offsets": x.runs} if len(x.runs) > 1 else {}),
         **({"sums": context.scratch((block + pixels, np.int32))[0], "correction": shift} if shift else {}),
     }
-    kernel = Gemm(arithmetic, pixels, vectors, plan.expression, constant, any_size and pixels > 1, bool(shift))
+    # Weights that no core's cache keeps from call to call are fetched a panel ahead, by the tiles of the panel before.
+    turns = 8 if any_size else min(total, block) // pixels
+    streams = constant and turns > 1 and packed.nbytes > target.l2_bytes // 16
+    prefetching = 1 << min(turns, 8).bit_length() - 1 if streams else 0
+    kernel = Gemm(
+        arithmetic, pixels, vectors, plan.expression, constant, any_size and pixels > 1, bool(shift), prefetching
+    )
     work = total * channels * depth
     cycles = total * panels * vectors * (depth / arithmetic.group / 2 + 2) + weight_bytes / 32
     chained = None if by_panel else rows(total)

@@ -10,6 +10,8 @@ from armlet.backends.neon.lowering.mapping import copy, finish
 from armlet.backends.neon.lowering.movement import parts_of
 from armlet.backends.neon.lowering.signs import with_preferred_sign
 from armlet.backends.neon.lowering.table import LOWERINGS, TRAITS, load_families
+from armlet.backends.neon.lowering.tabulation import only_variable, tabulate
+from armlet.backends.neon.lowering.terms import Lazy, Term, load, ordered
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.program import FIRST_TENSOR, SLOT_BITS
 from armlet.backends.neon.targets import Target
@@ -18,6 +20,7 @@ from armlet.graph import Graph, Layer, Tensor
 from armlet.options import Options
 
 _MOST_FUSED = 16
+_LONG_CHAIN = 16
 
 
 def lower(graph: Graph, target: Target, options: Options) -> Context:
@@ -53,7 +56,22 @@ def lower_layers(context: Context, layers: Iterable[tuple[Layer, tuple[Layer, ..
         elif layer.outputs[0] in deferred:
             context.lazy[layer.outputs[0]] = value
         else:
-            finish(context, layer.outputs[0], value)
+            finish(context, layer.outputs[0], _as_table(context, value) or value)
+
+
+def _as_table(context: Context, value: Lazy) -> Lazy | None:
+    """A long chain from one byte to another is quicker to look up."""
+    layers = context.layers
+    if len(ordered(value if isinstance(value, Term) else value.term)) < _LONG_CHAIN:
+        return None
+    x = (
+        only_variable(layers)
+        if all(TRAITS[type(layer.op)].role(layer.op, layer) == "member" for layer in layers)
+        else None
+    )
+    if x is None or x.dtype.itemsize > 1 or layers[-1].outputs[0].dtype.name not in ("int8", "uint8"):
+        return None
+    return load(context.view(x)).look_up(tabulate(layers, x)[1])
 
 
 def _fuse(context: Context) -> dict[Layer, tuple[Layer, ...]]:

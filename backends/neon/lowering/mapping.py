@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from armlet.backends.neon.kernels.elementwise import Map
+from armlet.backends.neon.kernels.elementwise import FOLDED_TOGETHER, Map
 from armlet.backends.neon.kernels.movement import Transposition
 from armlet.backends.neon.lowering.context import Context, Fixed, linear_rows
 from armlet.backends.neon.lowering.terms import Epilogue, Lazy, Term, flatten, load, ordered, stored, walk
@@ -17,6 +17,7 @@ from armlet.tensor import Shape
 # These are a call or a load for each lane, so wide vectors of them are only a lot of code.
 _LANE_BY_LANE = {"sin", "cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "atan2", "pow", "mod", "fmod"}
 _LONGEST_FIXED_ROW = 1024
+_MOST_REPEATED_BYTES = 1 << 16
 
 
 def is_lane_by_lane(term: Term) -> bool:
@@ -175,8 +176,11 @@ def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:
     by_channel = not folds and pixels == 1 and (channels > _LONGEST_FIXED_ROW or context.options.any_size)
     if channels > _LONGEST_FIXED_ROW:
         fields["channels"] = channels
+    if folds:
+        fields["together"] = max(1, min(FOLDED_TOGETHER, target.l1_bytes // 16 // max(channels, 1)))
     for kept in (term for term in terms if term.operation == "keep"):
-        (fields["kept"],) = context.scratch((channels, kept.dtype))
+        fields["kept_step"] = step = channels + -channels % 16 + 64
+        (fields["kept"],) = context.scratch((fields["together"] * step, kept.dtype))
     slow = any(map(is_lane_by_lane, terms)) or any(abs(view.channel_stride) > 4 for view in epilogue.views)
     lanes = min(target.lanes, 8) if slow else min(4 * target.vector_bytes // plan.expression.widest, 128)
     cycles = pixels * (
@@ -195,7 +199,7 @@ def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:
 
 
 def _longest_rows(epilogue: Epilogue, wanted: int, any_size: bool) -> Epilogue:
-    """Merge axes. Where constants with a value for each channel keep the rows short, repeat them for several pixels."""
+    """Merge axes. Where broadcast constants keep the rows short, spell them out for several pixels."""
     extents, strides = coalesce(epilogue.views[0].shape, [view.strides for view in epilogue.views])
     if not extents or strides[0][-1] != 1:
         extents, strides = [*extents, 1], [[*kept, 1] for kept in strides]
@@ -207,8 +211,11 @@ def _longest_rows(epilogue: Epilogue, wanted: int, any_size: bool) -> Epilogue:
     shape = (*outer[:-1], outer[-1] // together, together * channels)
     merged = []
     for view in views:
-        if view.try_reshape(shape) is None and not any(view.strides[:-1]) and (array := view.array()) is not None:
-            view = View.of(np.broadcast_to(np.tile(array[(0,) * len(outer)], together), shape))
+        if view.try_reshape(shape) is None and (array := view.array()) is not None:
+            rows = array[tuple(slice(None if stride else 1) for stride in view.strides[:-2])]
+            rows = rows if view.strides[-2] else rows[..., :together, :]
+            if rows.nbytes <= _MOST_REPEATED_BYTES:
+                view = View.of(np.broadcast_to(rows.reshape(*rows.shape[:-2], -1, shape[-1]).copy(), shape))
         merged.append(view.try_reshape(shape))
     contiguous = [view for view in merged if view and view.channel_stride in (0, 1)]
     return epilogue._replace(views=contiguous if len(contiguous) == len(views) else views)

@@ -21,6 +21,8 @@ class Weights(NamedTuple):
     bias: np.ndarray
     bound: float
     """On the size of any sum."""
+    late_bias: np.ndarray | None = None
+    """A bias so large that it is left out of the accumulators, which it could overflow."""
 
 
 def zero_point_as(info: TensorInfo, dtype: str) -> int:
@@ -37,20 +39,23 @@ def true_values(weights: np.ndarray, info: TensorInfo) -> np.ndarray:
 
 def prepare(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray | None, bytes_fit: bool) -> Weights:
     """`values` come from `true_values`. `bytes_fit` says that the kernel can multiply them as bytes."""
-    bias = np.broadcast_to(0 if bias is None else bias, values.shape[:-1])
+    given, bias = bias, np.broadcast_to(0 if bias is None else bias, values.shape[:-1])
     if values.dtype.kind == "f":
         return Weights(plain(values.dtype.name), values, bias.astype(values.dtype), np.inf)
     limits = np.iinfo(x.dtype)
     largest = max(limits.max - x.zero_point, x.zero_point - limits.min)
     sizes = np.abs(values).sum(-1, np.float64)
-    bound = float((sizes * float(largest) + np.abs(bias.astype(np.float64))).max(initial=0))
-    if x.dtype.name not in ("int8", "uint8", "int16") or np.abs(values).max(initial=0) >= 2**15 or bound >= 2**31:
-        arithmetic = plain("int32" if bound < 2**31 or (x.dtype == np.int32 and not x.is_real) else "int64")
+    bound, late_bias = float((sizes * float(largest) + np.abs(bias.astype(np.float64))).max(initial=0)), None
+    if bound >= 2**31 > sizes.max() * float(largest) and x.is_real and bound < 2**53:
+        bias, late_bias = np.zeros_like(bias), given
+    fits = bound < 2**31 or late_bias is not None
+    if x.dtype.name not in ("int8", "uint8", "int16") or np.abs(values).max(initial=0) >= 2**15 or not fits:
+        arithmetic = plain("int32" if fits or (x.dtype == np.int32 and not x.is_real) else "int64")
     else:
         arithmetic = of_bytes(target) if target.dot and x.dtype.itemsize == 1 and bytes_fit else of_halves(target)
     # The input's zero point moves into the bias. Sums on the way may wrap round; the last one fits.
     folded = bias.astype(np.int64) - zero_point_as(x, arithmetic.inputs) * values.sum(-1, np.int64)
-    return Weights(arithmetic, values, folded.astype(arithmetic.accumulator), bound)
+    return Weights(arithmetic, values, folded.astype(arithmetic.accumulator), bound, late_bias)
 
 
 def panel_channels(channels: int, span: int) -> np.ndarray:

@@ -60,6 +60,9 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
     else:
         total = result(weights.arithmetic.accumulator if isinstance(weights, Weights) else weights.dtype, emit)
     bound = weights.bound if isinstance(weights, Weights) else 2.0**63
+    if isinstance(weights, Weights) and weights.late_bias is not None:
+        exact = np.float64 if output.is_real else np.int64  # the first converts to float32 more quickly
+        total = total.cast(exact).apply("add", weights.late_bias.ravel())
     if len(layer.inputs) > 2 and not (isinstance(weights, Weights) and _constant_bias(context, layer) is not None):
         total, bound = total if x.dtype.kind == "f" else total.cast(np.int64), 2.0**63
         total = total.apply("add", load(context.view(layer.inputs[2])).cast(total.dtype))

@@ -135,7 +135,7 @@ def softmax(context: Context, op: Softmax, layer: Layer) -> Lazy | None:
 
 def _float_softmax(x: Term, op: Softmax, source: TensorInfo, output: TensorInfo) -> Lazy:
     x = to_real(x, source)
-    shifted = x.apply("sub", x.fold("max"))
+    shifted = x.apply("sub", x.fold("peak"))  # a NaN comes through in the sum
     shifted = shifted if op.beta == 1 else shifted.apply("mul", op.beta)
     if op.log:
         return from_real(shifted.apply("sub", shifted.apply("exp").fold("sum").apply("log")), output)

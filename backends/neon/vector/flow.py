@@ -1,19 +1,35 @@
 """Loops and branches inside a staged function."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
-from armlet.backends.neon.vector.values import Number, Value, as_value, builder, minimum, power_of_two, target
+import numpy as np
+
+from armlet.backends.neon.vector.values import (
+    COMBINE,
+    Number,
+    Value,
+    as_value,
+    builder,
+    counted,
+    fold_lanes,
+    identity,
+    minimum,
+    power_of_two,
+    target,
+)
 
 
 class Registers:
     """Values that a loop or a branch changes."""
 
-    def __init__(self, initial: Sequence[Value]) -> None:
+    def __init__(self, initial: Sequence[Value], from_entry: bool = False) -> None:
         self._kinds = list(initial)
         with builder().goto_entry_block():
             self._cells = [builder().alloca(x.ir.type) for x in initial]
-        self.set(initial)
+        with builder().goto_entry_block() if from_entry else nullcontext():
+            self.set(initial)
 
     def get(self) -> list[Value]:
         return [kind.like(builder().load(cell)) for kind, cell in zip(self._kinds, self._cells, strict=True)]
@@ -26,8 +42,8 @@ class Registers:
 class Register:
     """One such value."""
 
-    def __init__(self, initial: Value) -> None:
-        self._registers = Registers([initial])
+    def __init__(self, initial: Value, from_entry: bool = False) -> None:
+        self._registers = Registers([initial], from_entry)
 
     def get(self) -> Value:
         return self._registers.get()[0]
@@ -36,18 +52,26 @@ class Register:
         self._registers.set([value])
 
 
-class Total(Register):
-    """A register that can be made inside the loop that adds to it. It holds `initial` again after each `take`."""
+class Fold:
+    """Combines vectors of any widths, from inside any loops, by one of `COMBINE`. It starts afresh after `take`."""
 
-    def __init__(self, initial: Value) -> None:
-        self._initial = initial
-        with builder().goto_entry_block():
-            super().__init__(initial)
+    def __init__(self, function: str) -> None:
+        self._function = function
+        self._totals: dict[int, Register] = {}
 
-    def take(self) -> Value:
-        total = self.get()
-        self.set(self._initial)
-        return total
+    def add(self, x: Value, count: Number) -> None:
+        function = self._function
+        if x.lanes not in self._totals:
+            self._totals[x.lanes] = Register(identity(function, x.dtype, x.lanes), from_entry=True)
+        total = self._totals[x.lanes]
+        total.set(COMBINE[function](total.get(), counted(x, count, identity(function, x.dtype))))
+
+    def take(self, dtype: np.dtype) -> Value:
+        parts = []
+        for lanes, total in self._totals.items():
+            parts.append(fold_lanes(self._function, total.get()))
+            total.set(identity(self._function, dtype, lanes))
+        return functools.reduce(COMBINE[self._function], parts or [identity(self._function, dtype)])
 
 
 def loop(start: Number, stop: Number, step: Number = 1, unroll: int = 1) -> Iterator[Number]:

@@ -121,6 +121,11 @@ class Pointer:
         call("llvm.prefetch.p0", ir.VoidType(), self.ir, read, locality, data)
 
 
+def keep_order() -> None:
+    """No instruction, but LLVM moves no load across it. Left alone it starts them early, and runs out of registers."""
+    builder().fence("seq_cst", "singlethread")
+
+
 def gather(places: list[Pointer]) -> Value:
     """A vector of one element from each place."""
     result = constant(0, places[0].dtype, len(places))

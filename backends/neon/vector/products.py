@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.memory import Pointer
-from armlet.backends.neon.vector.values import I32, I64, Value, call, fma, shuffle, splat, target
+from armlet.backends.neon.vector.memory import Pointer, keep_order
+from armlet.backends.neon.vector.values import I64, U32, Value, call, fma, join, shuffle, splat, split, target
 
 
 class Arithmetic(NamedTuple):
@@ -17,13 +17,16 @@ class Arithmetic(NamedTuple):
     weights: str
     accumulator: str
     group: int = 1
-
-    @property
-    def is_matrix(self) -> bool:
-        return self.group == 8
+    is_matrix: bool = False
+    is_paired: bool = False
+    """Two lanes share each channel and its group, for channel counts that would leave half a wide vector empty."""
 
     def lanes(self, target: Target) -> int:
-        return target.vector_bytes // np.dtype(self.accumulator).itemsize
+        """The channels in one accumulator."""
+        return target.vector_bytes // np.dtype(self.accumulator).itemsize // (1 + self.is_paired)
+
+    def paired(self) -> "Arithmetic":
+        return self._replace(group=2 * self.group, is_paired=True)
 
 
 def plain(dtype: str) -> Arithmetic:
@@ -37,7 +40,7 @@ def of_bytes(target: Target) -> Arithmetic:
 
 def of_byte_matrices() -> Arithmetic:
     """smmla."""
-    return Arithmetic("int8", "int8", "int32", 8)
+    return Arithmetic("int8", "int8", "int32", 8, is_matrix=True)
 
 
 def of_halves(target: Target) -> Arithmetic:
@@ -72,24 +75,44 @@ def groups_per_load(arithmetic: Arithmetic, target: Target) -> int:
 
 
 def outer_products(
-    arithmetic: Arithmetic, tile: list[list[Value]], inputs: Sequence[Pointer], weights: Sequence[Pointer]
+    arithmetic: Arithmetic,
+    tile: list[list[Value]],
+    inputs: Sequence[Pointer],
+    weights: Sequence[Pointer],
+    ends_short: bool = False,
 ) -> None:
-    """tile[i][v] += inputs[i] times vector v of the weights, over one group of inputs for each pointer in `weights`."""
+    """tile[i][v] += inputs[i] times vector v of the weights, over one group of inputs for each pointer in `weights`.
+
+    If the last group `ends_short` of its inputs, its spare weights are zero. That hides any integer, but not a NaN.
+    """
     if arithmetic.is_matrix:
         return _matrix_products(tile, inputs, weights)
-    lanes, vectors, per_load = tile[0][0].lanes, len(tile[0]), groups_per_load(arithmetic, target())
-    words = [x.as_type(I32) if arithmetic.group > 1 else x for x in inputs]
+    lanes, vectors, per_load = arithmetic.lanes(target()), len(tile[0]), groups_per_load(arithmetic, target())
+    word = f"u{np.dtype(arithmetic.inputs).itemsize * arithmetic.group}" if arithmetic.group > 1 else arithmetic.inputs
+    words = [x.as_type(word) for x in inputs]
     for group, place in enumerate(weights):
+        left = len(weights) - group
         if per_load > 1 and group % per_load == 0:
-            count = len(weights) - group
-            held = [
-                (x + group).load(per_load, per_load if count == 3 and arithmetic.group > 1 else count) for x in words
-            ]
+            held = [(x + group).load(per_load, per_load if left == 3 and arithmetic.group > 1 else left) for x in words]
         loaded = load_weights(arithmetic, place, vectors)
         for i, row in enumerate(tile):
-            x = shuffle(held[i], [group % per_load] * lanes) if per_load > 1 else splat(words[i][group], lanes)
-            x = x.bits_as(arithmetic.inputs)
-            row[:] = [multiply_add(total, x, w) for total, w in zip(row, loaded, strict=True)]
+            if per_load > 1:
+                x = shuffle(held[i], [group % per_load] * lanes)
+            elif ends_short and left == 1 and arithmetic.inputs == "float32":
+                x = splat((words[i] + group).as_type(U32).load().to(word), lanes)
+            else:
+                x = splat(words[i][group], lanes)
+            row[:] = [
+                multiply_add(total, x.bits_as(arithmetic.inputs), w) for total, w in zip(row, loaded, strict=True)
+            ]
+        if per_load == 1:
+            keep_order()
+
+
+def add_pairs(rows: Sequence[Value]) -> list[Value]:
+    """The channels of a paired tile's rows. Two rows together fill whole registers."""
+    joined = [join(rows[at : at + 2]) for at in range(0, len(rows), 2)]
+    return [half for both in joined for half in split(both[0::2] + both[1::2], rows[0].lanes // 2)]
 
 
 def swap_matrix_layout(tile: list[list[Value]]) -> list[list[Value]]:

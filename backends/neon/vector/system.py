@@ -1,54 +1,64 @@
 """What the launcher needs beyond vectors: words at raw addresses, atomics, and calls out."""
 
+from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from armlet.backends.neon.kernels.base import staged
+from armlet.backends.neon.compiler.frontend import as_intrinsic, run_staged
 from armlet.backends.neon.vector.values import BOOL, I64, Value, builder, call, target
 
 _WORD = ir.IntType(64)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """Like `staged`, for a function of integers alone."""
+
+    def emit(builder: ir.IRBuilder, words: list[ir.Value]) -> ir.Value:
+        return run_staged(function, builder, target(), [Value(word, I64) for word in words])
+
+    return as_intrinsic(function, emit)
 
 
 def _word_at(address: Value) -> ir.Value:
     return builder().inttoptr(address.ir, _WORD.as_pointer())
 
 
-@staged
+@inlined
 def read(address: Value) -> Value:
     return Value(builder().load(_word_at(address)), I64)
 
 
-@staged
+@inlined
 def write(address: Value, word: Value) -> None:
     builder().store(word.ir, _word_at(address))
 
 
 # Every atomic is sequentially consistent. That is acquire and release on Arm, and it also orders a store before a
 # later load, which a worker that goes to sleep and the caller that wakes it depend on.
-@staged
+@inlined
 def atomic_read(address: Value) -> Value:
     return Value(builder().load_atomic(_word_at(address), "seq_cst", 8), I64)
 
 
-@staged
+@inlined
 def atomic_write(address: Value, word: Value) -> None:
     builder().store_atomic(word.ir, _word_at(address), "seq_cst", 8)
 
 
-@staged
+@inlined
 def atomic_add(address: Value, amount: Value) -> Value:
     """Gives the sum."""
     return Value(builder().atomic_rmw("add", _word_at(address), amount.ir, "seq_cst"), I64) + amount
 
 
-@staged
+@inlined
 def exchange_if(address: Value, expected: Value, word: Value) -> Value:
     outcome = builder().cmpxchg(_word_at(address), expected.ir, word.ir, "seq_cst")
     return Value(builder().extract_value(outcome, 1), BOOL)
 
 
-@staged
+@inlined
 def pause() -> None:
     if target().family == "x86":
         call("llvm.x86.sse2.pause", ir.VoidType())
@@ -56,7 +66,7 @@ def pause() -> None:
         call("llvm.aarch64.isb", ir.VoidType(), ir.IntType(32)(15))
 
 
-@staged
+@inlined
 def invoke(function: Value, a: Value, b: Value, c: Value, d: Value) -> Value:
     """Call another kernel by its address."""
     pointer = builder().inttoptr(function.ir, ir.FunctionType(_WORD, [_WORD] * 4).as_pointer())
@@ -65,4 +75,4 @@ def invoke(function: Value, a: Value, b: Value, c: Value, d: Value) -> Value:
 
 def external(name: str) -> Any:
     """A function of the C library or of Python that takes up to three words, and ignores those it has no use for."""
-    return staged(lambda a, b, c: Value(call(name, _WORD, a.ir, b.ir, c.ir), I64))
+    return inlined(lambda a, b, c: Value(call(name, _WORD, a.ir, b.ir, c.ir), I64))

@@ -281,6 +281,7 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "prod": Value.__mul__,
     "max": maximum,
     "min": minimum,
+    "peak": at_least,  # the maximum, or anything if there is a NaN
 }
 
 
@@ -292,7 +293,7 @@ def identity(function: str, dtype: np.dtype, lanes: int = 0) -> Value:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     else:
         low, high = (False, True) if dtype == BOOL else (-np.inf, np.inf)
-    return constant({"sum": 0, "prod": 1, "max": low, "min": high}[function], dtype, lanes)
+    return constant({"sum": 0, "prod": 1, "max": low, "peak": low, "min": high}[function], dtype, lanes)
 
 
 def fold_lanes(function: str, x: Value) -> Value:
