@@ -1,5 +1,6 @@
 """The neon backend's workloads and their factory."""
 
+import operator
 import time
 from collections.abc import Sequence
 from functools import cached_property
@@ -37,10 +38,20 @@ class NeonWorkloadFactory(WorkloadFactory):
 class HandleWorkload(Workload):
     """Rank and Shape, whose answer is in the input's tensor handle."""
 
+    def __init__(self, descriptor: QueueDescriptor) -> None:
+        super().__init__(descriptor)
+        (source,), (self._output,) = descriptor.inputs, descriptor.outputs
+        answer = source.info.rank if isinstance(descriptor.op, ops.Rank) else source.info.shape
+        self._answer = np.array(answer, self._output.info.dtype)
+
+    def execute(self) -> None:
+        try:
+            self._output.array[...] = self._answer
+        except ValueError:  # read-only, which the ordinary way explains
+            super().execute()
+
     def execute_async(self, working_memory: WorkingMemory) -> None:
-        (source,), (output,) = self.descriptor.inputs, self.descriptor.outputs
-        answer = source.info.rank if isinstance(self.descriptor.op, ops.Rank) else source.info.shape
-        working_memory.write(output, np.array(answer))
+        working_memory.write(self._output, self._answer)
 
 
 class ProgramWorkload(Workload):
@@ -62,6 +73,26 @@ class ProgramWorkload(Workload):
     def _loaded_for_timing(self) -> LoadedProgram:
         return LoadedProgram(self.program, self._threads, each_phase=True)
 
+    @cached_property
+    def _bound_jobs(self) -> list[Job]:
+        """A job on the descriptor's own arrays, which never move, unless kernels need copies of them."""
+        given, arrays = self._arrays(WorkingMemory({handle: handle.array for handle in self.descriptor.outputs}))
+        if any(map(operator.is_not, given, arrays)):
+            return []
+        job = Job(self._loaded)
+        job.bind(arrays)
+        return [job]
+
+    def execute(self) -> None:
+        try:
+            job = self._bound_jobs.pop()
+        except IndexError:
+            return super().execute()
+        try:
+            job.run()
+        finally:
+            self._bound_jobs.append(job)
+
     def execute_async(self, working_memory: WorkingMemory) -> None:
         self._run(working_memory, timed=False)
 
@@ -78,18 +109,24 @@ class ProgramWorkload(Workload):
         job = memory.scratch.get(self)
         if job is None or job.loaded is not loaded:
             job = memory.scratch[self] = Job(loaded)
+        given, arrays = self._arrays(memory)
+        job.bind(arrays)
+        result = (job.timed if timed else job.run)()
+        for output, written in list(zip(given, arrays, strict=True))[len(self._inputs) :]:
+            if written is not output:
+                output[...] = written
+        return result
+
+    def _arrays(self, memory: WorkingMemory) -> tuple[list[np.ndarray], list[np.ndarray]]:
+        """The inputs and outputs as given, and as kernels take them."""
         inputs = [handle.checked(memory[handle]) for handle in self._inputs]
-        arrays = [contiguous(x) for x in inputs]
         outputs = [handle.checked(memory.output(handle)) for handle in self.descriptor.outputs]
+        arrays = [contiguous(x) for x in inputs]
         for output in outputs:
             # Kernels write some elements twice, and read their inputs in between.
             in_place = contiguous(output) is output and not any(np.may_share_memory(output, x) for x in arrays)
             arrays.append(output if in_place else np.empty(output.shape, output.dtype))
-        result = job.timed(arrays) if timed else job.run(arrays)
-        for output, written in zip(outputs, arrays[len(inputs) :], strict=True):
-            if written is not output:
-                output[...] = written
-        return result
+        return inputs + outputs, arrays
 
     def direct_call(self, inputs: Sequence[str], outputs: Sequence[str]) -> DirectCall | None:
         if len(inputs) != len(self._inputs):

@@ -1,5 +1,6 @@
 """The position of the extreme along an axis. The first tie wins, and a NaN beats any number."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -18,7 +19,10 @@ from armlet.backends.neon.vector.values import (
     Value,
     as_value,
     constant,
+    counted,
     first_lane,
+    fold_lanes,
+    identity,
     minimum,
     select,
 )
@@ -47,15 +51,19 @@ class ArgAlongRows(Kernel):
         function = self.function
 
         def extreme(x: Pointer, begin: Number, end: Number) -> Value:
-            fold = Fold(function)
+            dtype = _COMPARED_AS.get(x.dtype, x.dtype)
+            fold, has_nan = Fold("peak" if function == "max" else "trough"), Register(constant(False, BOOL))
             for at, width, count in stretches(begin, end, 4 * target.vector_bytes // x.dtype.itemsize):
-                fold.add(_load(x + at, width, count), count)
-            return fold.take(_COMPARED_AS.get(x.dtype, x.dtype))
+                value = counted(_load(x + at, width, count), count, identity(function, dtype))
+                fold.add(value, width)
+                if dtype.kind == "f":
+                    has_nan.set(has_nan.get() | fold_lanes("max", value.differs(value)))
+            return select(has_nan.get(), math.nan, fold.take(dtype)) if dtype.kind == "f" else fold.take(dtype)
 
         def find(x: Pointer, begin: Number, end: Number, best: Value) -> Value:
             """Lanes past the end cannot come first, because the extreme is there."""
             found = Register(as_value(end))
-            for at, width, count in stretches(begin, end, target.vector_bytes // x.dtype.itemsize):
+            for at, width, count in stretches(begin, end, target.vector_bytes):
                 value = _load(x + at, width, count)
                 lane = first_lane(value.equals(best) | value.differs(value))
                 found.set(minimum(found.get(), select(lane < width, at + lane, as_value(end))))

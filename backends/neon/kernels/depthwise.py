@@ -187,5 +187,5 @@ class Depthwise(Kernel):
                         first = (geometry.patterns.index(pattern) * taps + tap) * self.parts
                         for position in range(first, first + self.parts):
                             totals[pixel] = multiply_add(totals[pixel], x, weight(position))
-            keep_order()
+            keep_order([total for totals in tile for total in totals])
         return tile

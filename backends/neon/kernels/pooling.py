@@ -10,10 +10,19 @@ from armlet.backends.neon.kernels.elementwise import fill
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, loop, stretches, when
-from armlet.backends.neon.vector.values import COMBINE, Value, identity, minimum
+from armlet.backends.neon.vector.memory import Pointer
+from armlet.backends.neon.vector.values import COMBINE, Number, Value, identity, minimum
 
 ROWS_AT_ONCE = 12
 """As many streams as a hardware prefetcher follows."""
+
+
+def _spaced(line: Pointer, offset: Number, lanes: int, stride: int) -> Value:
+    """Elements `stride` apart. The line has slack, so that neighbouring taps can pick from the same whole vectors."""
+    if stride > 4:
+        return (line + offset).load_strided(lanes, stride)
+    phase = offset % stride if isinstance(offset, int) else 0
+    return (line + (offset - phase)).load(lanes * stride)[phase::stride]
 
 
 @dataclass(frozen=True)
@@ -36,10 +45,11 @@ class Pooling(Kernel):
         lanes = target.vector_bytes // dtype.itemsize * (4 if dtype.itemsize > 1 else 2)
 
         @staged
-        def combine_rows(f: Frame, row: Value) -> None:
+        def combine_rows(f: Frame, row: Value, slot: Value) -> None:
             cursor = Cursor(f, self.expression, row, 0)
             x, first, last = f.x + cursor.offset(columns - 3), cursor.offset(columns - 2), cursor.offset(columns - 1)
-            line = f.line + f.before
+            start = f.line + slot * f.line_step
+            line = start + f.before
             for _ in when(first >= last):
                 fill(line, identity(self.function, dtype), f.size, lanes)
             for group in loop(first, last, ROWS_AT_ONCE):
@@ -53,23 +63,27 @@ class Pooling(Kernel):
                             value = value - f.zero_point.to(dtype)
                         total.set(combine(total.get(), value * value if self.squared else value))
                     (line + at).store(total.get())
-            fill(f.line, identity(self.function, dtype), f.before, lanes)
+            fill(start, identity(self.function, dtype), f.before, lanes)
             fill(line + f.size, identity(self.function, dtype), f.after, lanes)
 
         @staged
-        def combine_along(f: Frame, row: Value) -> None:
+        def combine_along(f: Frame, row: Value, slot: Value) -> None:
             for pixel in loop(0, f.width):
                 for channel, width, count in stretches(0, f.channels, min(lanes, 4 * target.lanes)):
-                    start = f.line + pixel * f.pixel_step + channel * f.channel_step
-                    total = Register(start.load_strided(width, f.channel_step))
+                    start = f.line + slot * f.line_step + pixel * f.pixel_step + channel * f.channel_step
+                    total = Register(_spaced(start, 0, width, f.channel_step))
                     for tap in loop(1, f.window, unroll=4):
-                        total.set(combine(total.get(), (start + tap * f.tap_step).load_strided(width, f.channel_step)))
+                        total.set(combine(total.get(), _spaced(start, tap * f.tap_step, width, f.channel_step)))
                     cell = Cell(Cursor(f, self.expression, row, channel).at(pixel), total.get())
                     apply(f, self.expression, [cell], width, count)
 
         def pooling(f: Frame) -> None:
-            for row in range(f.first, f.last):
-                combine_rows(f, row)
-                combine_along(f, row)
+            # Several lines at a time: a load that straddles two recent stores would have to wait for them.
+            for first in range(f.first, f.last, f.lines):
+                count = f.lines if f.lines < f.last - first else f.last - first
+                for slot in range(count):
+                    combine_rows(f, first + slot, slot)
+                for slot in range(count):
+                    combine_along(f, first + slot, slot)
 
         return pooling

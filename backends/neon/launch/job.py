@@ -41,7 +41,7 @@ class Job:
         self._bases[:, ARENA] = self._arena.ctypes.data
         self._bases[:, SCRATCH] = [scratch.ctypes.data for scratch in self._scratch]
         self.tensors = self._bases[0, FIRST_TENSOR : FIRST_TENSOR + count]
-        self.status = self._arena[:16].view(np.int64)
+        self.status = self._arena[:16].data.cast("q")
         self._words = allocate(at.FIRST_LANE + schedule.lanes * at.LANE_BYTES).view(np.int64)
         self.address = self._words.ctypes.data
         fields = {
@@ -53,26 +53,28 @@ class Job:
             at.SHARE: loaded.code[program.launcher.share],
             at.CLOCK: time.CLOCK_MONOTONIC,
             at.TENSOR_COUNT: count,
-            at.STATUS: self.status.ctypes.data,
+            at.STATUS: self._arena.ctypes.data,
             **{at.FIRST_LANE + i * at.LANE_BYTES + at.BASES: bases.ctypes.data for i, bases in enumerate(self._bases)},
         }
         _fill(self._words, fields)
 
-    def run(self, arrays: Sequence[np.ndarray]) -> None:
-        """The inputs and then the outputs, contiguous and as the program describes them."""
+    def bind(self, arrays: Sequence[np.ndarray]) -> None:
+        """The inputs and then the outputs, contiguous and as the program describes them. The caller keeps them alive."""
         self.tensors[:] = [array.ctypes.data for array in arrays]
+
+    def run(self) -> None:
         self.loaded.run(self.address)
         if self.status[0]:
             layer, operator, message = self.loaded.program.failures[self.status[0] - 1]
             with in_layer(layer, operator):
                 raise InputError(f"{message}, got {self.status[1]}")
 
-    def timed(self, arrays: Sequence[np.ndarray]) -> np.ndarray:
+    def timed(self) -> np.ndarray:
         """Run, and give the seconds from the first phase's start to each phase's start, and to the end."""
         stamps = np.zeros((len(self.loaded.schedule.phases) + 1, 2), np.int64)
         self._words[at.TIMES // 8] = stamps.ctypes.data
         try:
-            self.run(arrays)
+            self.run()
         finally:
             self._words[at.TIMES // 8] = 0
         return (stamps - stamps[0]) @ [1, 1e-9]

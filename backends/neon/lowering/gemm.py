@@ -15,6 +15,8 @@ from armlet.backends.neon.lowering.views import View, coalesce
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.products import Arithmetic, of_byte_matrices, plain
 
+_NEXT_CACHE_BYTES_PER_SLOT = 7
+
 
 class Patches(NamedTuple):
     """The left operand. Each output pixel reads `depth` contiguous elements at each of `runs` from its own start."""
@@ -50,24 +52,29 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
         held = pixels + pixels % 2 if arithmetic.is_matrix else pixels
         totals = held * vectors
         if target.family == "arm":
-            registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else min(vectors, 4))
+            registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else vectors + 1)
             slots = max(totals + held / 4 + vectors / 2 + 0.75, 8) + held * arithmetic.is_matrix
+            if arithmetic.in_halves:  # three instructions for each product, and a table look-up to spread each input
+                registers, slots = registers + 8, slots + 2 * totals + held
         else:
             unfused = arithmetic.inputs == "int16" or target.family == "portable"  # a product needs a register too
             registers = totals + (vectors if pixels > 1 else 0) + 2 + unfused
             slots = max(totals, 8, pixels + vectors) + (pixels + vectors) / 8
+        groups = len(x.runs) * -(-x.depth // arithmetic.group)
+        if groups * vectors * target.vector_bytes > target.l1_bytes:  # the panel comes from the next cache every time
+            slots = max(slots, vectors * target.vector_bytes / _NEXT_CACHE_BYTES_PER_SLOT)
         ending = 12 + totals * (4 if arithmetic.is_matrix else 2.5 if arithmetic.is_paired else 2)
         if registers <= target.registers:
             tiles = -(-width // pixels) * -(-channels // (vectors * arithmetic.lanes(target)))
-            groups = len(x.runs) * -(-x.depth // arithmetic.group)
             costs[Tile(arithmetic, pixels, vectors)] = tiles * (groups * slots + ending) * 1.04**arithmetic.is_paired
     return min(costs, key=costs.__getitem__)
 
 
-def byte_shift(values: np.ndarray) -> int | None:
-    """What to take from the weights for them to fit int8, if anything does it."""
-    low, high = int(values.min(initial=0)), int(values.max(initial=0))
-    return None if high - low > 255 else max(high - 127, 0) + min(low + 128, 0)
+def byte_shift(target: Target, values: np.ndarray) -> int | None:
+    """What to take from the weights for the target to multiply them as bytes, if anything does it."""
+    low, high, least = int(values.min(initial=0)), int(values.max(initial=0)), -128 if target.dot else -127
+    fits = high - low <= 127 - least and (target.dot or target.family == "arm")
+    return max(high - 127, 0) + min(low - least, 0) if fits else None
 
 
 def _pack(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift: int) -> np.ndarray:
@@ -80,6 +87,8 @@ def _pack(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift:
     chosen = panel_channels(channels, span)
     panels = values if chosen.size == channels else values[:, chosen]
     lines = panels.reshape(matrices * len(chosen), span, -1, arithmetic.group).swapaxes(1, 2)
+    if arithmetic.in_halves:
+        lines = lines.reshape(*lines.shape[:2], -1, 4, 2, 2).swapaxes(3, 4)
     bias = weights.bias[:, chosen].reshape(-1, span, 1)
     return with_bias(np.pad(bias, [(0, 0), (0, 0), (0, int(arithmetic.is_paired))]).reshape(len(bias), -1), lines)
 
@@ -117,7 +126,7 @@ def emit_gemm(
     panels, shift = -(-channels // span), 0
     fields: Fields
     if isinstance(weights, Weights):
-        shift = (byte_shift(weights.values) or 0) if arithmetic.weights == "int8" else 0
+        shift = (byte_shift(target, weights.values) or 0) if arithmetic.weights == "int8" else 0
         packed = _pack(weights, arithmetic, len(x.runs), span, shift)
         matrix_strides = [stride * panels * packed.shape[1] for stride in matrix_strides]
         fields = {"weights": packed, "panel_step": Fixed(packed.shape[1]), "line_step": Fixed(span * arithmetic.group)}

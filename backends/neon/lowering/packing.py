@@ -52,7 +52,7 @@ def prepare(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray 
     if x.dtype.name not in ("int8", "uint8", "int16") or np.abs(values).max(initial=0) >= 2**15 or not fits:
         arithmetic = plain("int32" if fits or (x.dtype == np.int32 and not x.is_real) else "int64")
     else:
-        arithmetic = of_bytes(target) if target.dot and x.dtype.itemsize == 1 and bytes_fit else of_halves(target)
+        arithmetic = of_bytes(target) if x.dtype.itemsize == 1 and bytes_fit else of_halves(target)
     # The input's zero point moves into the bias. Sums on the way may wrap round; the last one fits.
     folded = bias.astype(np.int64) - zero_point_as(x, arithmetic.inputs) * values.sum(-1, np.int64)
     return Weights(arithmetic, values, folded.astype(arithmetic.accumulator), bound, late_bias)

@@ -26,6 +26,7 @@ from armlet.backends.neon.lowering.terms import (
 )
 from armlet.backends.neon.lowering.views import View, offset_table
 from armlet.graph import Layer
+from armlet.memory import aligned
 from armlet.ops.window import Pool, WindowAxis
 from armlet.quantization import multiplier
 from armlet.tensor import TensorInfo
@@ -83,13 +84,17 @@ def emit_pooling(
         epilogue, channel_step = epilogue._replace(views=flat), across.stride
     plan = walk(context, epilogue, own_columns=rows, keep_rows=True)
     after = max(across.reach - across.before - across.size, 0)
-    overrun = 4 * context.target.lanes * channel_step
-    (line,) = context.scratch(((across.before + across.size + after) * channels + overrun, how.dtype))
+    overrun = 4 * context.target.lanes * channel_step + context.target.vector_bytes
+    line_step = aligned((across.before + across.size + after) * channels + overrun)
+    lines = max(1, min(16, context.target.l1_bytes // 2 // (line_step * how.dtype.itemsize)))
+    (line,) = context.scratch((lines * line_step, how.dtype))
     fields = {
         **plan.fields,
         "x": x,
         "taps": np.append(taps, 0),
         "line": line,
+        "lines": lines,
+        "line_step": line_step,
         "size": context.size(across.size * channels),
         "before": context.size(across.before * channels),
         "after": context.size(after * channels),

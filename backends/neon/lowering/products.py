@@ -71,15 +71,17 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
     )
 
 
-def _reads_past(weights: Weights | View, depth: int) -> bool:
+def _reads_past(context: Context, weights: Weights | View, depth: int) -> bool:
     """A run of bytes is read to the end of its last register, and the sum of the inputs reads whole vectors."""
     if not isinstance(weights, Weights) or weights.arithmetic.group == 1:
         return False
-    return depth % 16 != 0 or (weights.arithmetic.weights == "int8" and bool(byte_shift(weights.values)))
+    return depth % 16 != 0 or (
+        weights.arithmetic.weights == "int8" and bool(byte_shift(context.target, weights.values))
+    )
 
 
 def _gemm_weights(context: Context, layer: Layer, values: np.ndarray, bias: np.ndarray | None) -> Weights:
-    fits = values.dtype.kind != "f" and byte_shift(values) is not None
+    fits = values.dtype.kind != "f" and byte_shift(context.target, values) is not None
     return prepare(context.target, layer.inputs[0].info, values, bias, fits)
 
 
@@ -97,7 +99,7 @@ def matmul(context: Context, op: MatMul, layer: Layer) -> Lazy:
     def emit(epilogue: Epilogue) -> None:
         assert weights is not None
         if isinstance(weights, Weights):
-            x = converted(context, context.view(a), weights.arithmetic.inputs, _reads_past(weights, depth))
+            x = converted(context, context.view(a), weights.arithmetic.inputs, _reads_past(context, weights, depth))
             matrices = matrix_numbers(b.shape[:-2], shape)
         else:
             x = (
@@ -121,7 +123,7 @@ def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
     if depth and known is not None:
         values = true_values(known, filters.info).reshape(channels, depth)
         if filters.shape[-1] == 1 and op.groups > 1 and len(axes) <= 2 and depth <= MOST_TAPS:
-            rows = prepare(context.target, x.info, values, bias, bytes_fit=bool(np.abs(values).max() <= 255))
+            rows = prepare(context.target, x.info, values, bias, context.target.dot and np.abs(values).max() <= 255)
             if (
                 rows.arithmetic.accumulator in ("float32", "float64")
                 or rows.arithmetic.inputs != rows.arithmetic.accumulator
@@ -186,7 +188,7 @@ def _dense_conv(
     if any(axis.before or axis.reach > axis.size for axis in axes):
         view = padded(context, view, axes, dtype, zero_point)
     else:
-        view = converted(context, view, dtype, _reads_past(weights, depth))
+        view = converted(context, view, dtype, _reads_past(context, weights, depth))
     strides = [view.strides[0], *(axis.stride * step for axis, step in zip(axes, view.strides[1:-1], strict=True))]
     matrices = [0] * len(strides)
     if groups > 1:

@@ -14,7 +14,7 @@ from armlet.tensor import Quantization
 
 
 def with_preferred_sign(graph: Graph, target: Target) -> Graph:
-    if not target.dot:
+    if not target.dot and target.family != "arm":
         return graph
     # Layers that move stored values tie their tensors to one type, and layers that read the bits pin it.
     ties: dict[Tensor, list[Tensor]] = {}

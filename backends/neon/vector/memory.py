@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
@@ -121,9 +123,15 @@ class Pointer:
         call("llvm.prefetch.p0", ir.VoidType(), self.ir, read, locality, data)
 
 
-def keep_order() -> None:
-    """No instruction, but LLVM moves no load across it. Left alone it starts them early, and runs out of registers."""
-    builder().fence("seq_cst", "singlethread")
+def keep_order(finished: Sequence[Value]) -> None:
+    """No instruction, but these registers are computed before it, and no load moves across it.
+
+    Left alone, LLVM starts loads early and ends sums late, and runs out of registers.
+    """
+    kind = {"arm": "w", "x86": "v" if target().masks else "x"}.get(target().family)
+    operands = [x.ir for x in finished if kind]
+    signature = ir.FunctionType(ir.VoidType(), [x.type for x in operands])
+    builder().asm(signature, "", f"{kind}," * len(operands) + "~{memory}", operands, side_effect=True)
 
 
 def gather(places: list[Pointer]) -> Value:

@@ -7,7 +7,7 @@ import numpy as np
 
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.memory import Pointer, keep_order
-from armlet.backends.neon.vector.values import I64, U32, Value, call, fma, join, shuffle, splat, split, target
+from armlet.backends.neon.vector.values import I16, I64, U32, Value, call, fma, join, shuffle, splat, split, target
 
 
 class Arithmetic(NamedTuple):
@@ -20,6 +20,8 @@ class Arithmetic(NamedTuple):
     is_matrix: bool = False
     is_paired: bool = False
     """Two lanes share each channel and its group, for channel counts that would leave half a wide vector empty."""
+    in_halves: bool = False
+    """Each half of a vector of weights holds half of every channel's group."""
 
     def lanes(self, target: Target) -> int:
         """The channels in one accumulator."""
@@ -34,8 +36,8 @@ def plain(dtype: str) -> Arithmetic:
 
 
 def of_bytes(target: Target) -> Arithmetic:
-    """sdot or vpdpbusd."""
-    return Arithmetic(target.dot_input, "int8", "int32", 4)
+    """sdot or vpdpbusd. Baseline Neon adds two products in 16 bits first, which they fit if no weight is -128."""
+    return Arithmetic(target.dot_input, "int8", "int32", 4, in_halves=not target.dot)
 
 
 def of_byte_matrices() -> Arithmetic:
@@ -56,6 +58,9 @@ def multiply_add(total: Value, x: Value, weights: Value) -> Value:
     if group == 2:
         name = "llvm.x86.avx512.pmaddw.d.512" if bits == 512 else "llvm.x86.avx2.pmadd.wd"
         return total + total.like(call(name, total.ir.type, x.ir, weights.ir))
+    if not target().dot:
+        low, high = (x[at : at + 8].to(I16) * weights[at : at + 8].to(I16) for at in (0, 8))
+        return total + total.like(call("llvm.aarch64.neon.saddlp.v4i32.v8i16", total.ir.type, (low + high).ir))
     if target().family == "arm":  # only the last operand can be a lane
         return total.like(call("llvm.aarch64.neon.sdot.v4i32.v16i8", total.ir.type, total.ir, weights.ir, x.ir))
     return total.like(call(f"llvm.x86.avx512.vpdpbusd.{bits}", total.ir.type, total.ir, x.ir, weights.ir))
@@ -96,7 +101,9 @@ def outer_products(
             held = [(x + group).load(per_load, per_load if left == 3 and arithmetic.group > 1 else left) for x in words]
         loaded = load_weights(arithmetic, place, vectors)
         for i, row in enumerate(tile):
-            if per_load > 1:
+            if arithmetic.in_halves:
+                x = shuffle(held[i].bits_as(I16), [2 * (group % per_load) + lane // 4 for lane in range(8)])
+            elif per_load > 1:
                 x = shuffle(held[i], [group % per_load] * lanes)
             elif ends_short and left == 1 and arithmetic.inputs == "float32":
                 x = splat((words[i] + group).as_type(U32).load().to(word), lanes)
@@ -105,8 +112,10 @@ def outer_products(
             row[:] = [
                 multiply_add(total, x.bits_as(arithmetic.inputs), w) for total, w in zip(row, loaded, strict=True)
             ]
-        if per_load == 1:
-            keep_order()
+            if arithmetic.in_halves:
+                keep_order(row)
+        if (group + 1) % per_load == 0:
+            keep_order([total for row in tile for total in row])
 
 
 def add_pairs(rows: Sequence[Value]) -> list[Value]:

@@ -281,7 +281,9 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
     "prod": Value.__mul__,
     "max": maximum,
     "min": minimum,
-    "peak": at_least,  # the maximum, or anything if there is a NaN
+    # The same two, where a NaN need not come through.
+    "peak": at_least,
+    "trough": at_most,
 }
 
 
@@ -293,13 +295,14 @@ def identity(function: str, dtype: np.dtype, lanes: int = 0) -> Value:
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     else:
         low, high = (False, True) if dtype == BOOL else (-np.inf, np.inf)
-    return constant({"sum": 0, "prod": 1, "max": low, "peak": low, "min": high}[function], dtype, lanes)
+    return constant({"sum": 0, "prod": 1, "max": low, "peak": low, "min": high, "trough": high}[function], dtype, lanes)
 
 
 def fold_lanes(function: str, x: Value) -> Value:
     """Combine a power-of-two number of lanes into a scalar."""
     if x.dtype.kind != "f":
-        name = {"sum": "add", "prod": "mul"}.get(function, ("s" if x.dtype.kind == "i" else "u") + function)
+        extreme = ("s" if x.dtype.kind == "i" else "u") + ("max" if function in ("max", "peak") else "min")
+        name = {"sum": "add", "prod": "mul"}.get(function, extreme)
         return Value(call(f"llvm.vector.reduce.{name}.{suffix(x)}", llvm_type(x.dtype), x.ir), x.dtype)
     while x.lanes > 1:
         x = COMBINE[function](x[: x.lanes // 2], x[x.lanes // 2 :])
