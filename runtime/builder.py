@@ -53,7 +53,7 @@ class Builder(Graph):
         self, op: Op, *inputs: Operand, name: str | None = None, like: Sequence[TensorInfo] = ()
     ) -> list[Tensor]:
         """Add a layer that has any number of outputs."""
-        expect(isinstance(op, Op), "a layer descriptor from armlet.ops", repr(op))
+        expect(isinstance(op, Op), "a layer descriptor from armlet.ops", type(op).__name__)
         return self._append(op, tuple(map(self.tensor, inputs)), name, like)
 
     def _append(self, op: Op, inputs: tuple[Tensor, ...], name: str | None, like: Sequence[TensorInfo]) -> list[Tensor]:

@@ -85,7 +85,7 @@ class QueueDescriptor:
 
     def validate(self) -> None:
         """Raise an `ArmletError` unless the counts, shapes, types and parameters all agree."""
-        expect(isinstance(self.op, Op), "a layer descriptor from armlet.ops", repr(self.op))
+        expect(isinstance(self.op, Op), "a layer descriptor from armlet.ops", type(self.op).__name__)
         with in_layer(self.name, self.op.kind):
             for handle in (*self.inputs, *self.outputs):
                 expect(isinstance(handle, TensorHandle), "a TensorHandle", type(handle).__name__)

@@ -7,7 +7,7 @@ from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import loop, stretches
 from armlet.backends.neon.vector.shuffles import interleave, store_interleaved
-from armlet.backends.neon.vector.values import Value, join, minimum
+from armlet.backends.neon.vector.values import Value, join, maximum, minimum
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Transposition(Kernel):
 
     tall: int
     wide: int
+    short: bool
+    """An axis may be shorter than a block."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         tall, wide = self.tall, self.wide
@@ -26,17 +28,20 @@ class Transposition(Kernel):
         @staged
         def blocks(f: Frame, row: Value, begin: Value, end: Value, band: Value) -> None:
             x, y = f.x + f.offsets[2 * row], f.y + f.offsets[2 * row + 1]
+            height, width = (minimum(f.y_length, tall), minimum(f.x_length, wide)) if self.short else (tall, wide)
             for block in loop(begin, end):
-                i = minimum(block * wide, f.x_length - wide)
+                i = maximum(minimum(block * wide, f.x_length - wide), 0)
                 for start in loop(band, minimum(band + f.band, f.y_length), tall):
-                    j = minimum(start, f.y_length - tall)
-                    vectors = [(x + (j + k) * f.x_step + i).load(wide) for k in range(tall)]
+                    j = maximum(minimum(start, f.y_length - tall), 0)
+                    vectors = [(x + (j + minimum(k, height - 1)) * f.x_step + i).load(wide, width) for k in range(tall)]
                     if isinstance(f.y_step, int) and f.y_step == tall:
                         store_interleaved(y + i * tall, vectors)
                         continue
                     turned = join(interleave(vectors))
-                    for k in range(wide):
-                        (y + (i + k) * f.y_step + j).store(turned[k * tall : (k + 1) * tall])
+                    for k in reversed(range(wide)):  # rows past a short axis land on its last, and are overwritten
+                        (y + (i + minimum(k, width - 1)) * f.y_step + j).store(
+                            turned[k * tall : (k + 1) * tall], height
+                        )
 
         def transposition(f: Frame) -> None:
             per_row = (f.x_length + wide - 1) // wide

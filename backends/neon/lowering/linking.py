@@ -7,7 +7,6 @@ from armlet.backends.neon.kernels import launcher
 from armlet.backends.neon.kernels.base import Field, Unit
 from armlet.backends.neon.lowering.chains import Chain, find_chains
 from armlet.backends.neon.lowering.context import STATUS, Call, Context, Fixed
-from armlet.backends.neon.lowering.packing import shared
 from armlet.backends.neon.lowering.views import Buffer, View
 from armlet.backends.neon.program import (
     ABSOLUTE,
@@ -22,8 +21,6 @@ from armlet.backends.neon.program import (
 )
 from armlet.backends.neon.targets import Target
 from armlet.memory import Lifetime, plan_arena
-
-_SHARED_FROM_BYTES = 1 << 12
 
 
 def unit_of(call: Call, target: Target) -> Unit:
@@ -98,7 +95,6 @@ def link(context: Context) -> Program:
             Phase(steps, band_rows, cycles, title, tuple(dict.fromkeys(layer.name for layer in layers)), work)
         )
     computed = {layer for call in context.calls for layer in call.layers}
-    arrays = [buffer.value for buffer in constants if buffer.value is not None]
     return Program(
         inputs=tuple(x.info for x in graph.inputs.values()),
         outputs=tuple(x.info for x in graph.outputs.values()),
@@ -108,9 +104,7 @@ def link(context: Context) -> Program:
         launcher=Launcher(*(numbers[unit] for unit in _launcher_units(target))),
         phases=tuple(phases),
         frames=np.array(frames, np.int64),
-        constants=tuple(
-            shared(x) if context.options.any_size and x.nbytes >= _SHARED_FROM_BYTES else x for x in arrays
-        ),
+        constants=tuple(buffer.value for buffer in constants if buffer.value is not None),
         relocations=np.array(relocations, np.int64).reshape(-1, 2),
         arena_bytes=arena_bytes,
         scratch_bytes=context.scratch_bytes,

@@ -126,7 +126,11 @@ def copy(context: Context, source: View, destination: View) -> None:
     while len(source.shape) > 1 and _widens(source) and _widens(destination):
         source, destination = _widened(source), _widened(destination)
     turns = 1 in source.strides[:-1] and destination.channel_stride == 1
-    if turns and source.channel_stride not in (0, 1) and (abs(source.channel_stride) > 4 or source.shape[-1] <= 4):
+    if (
+        turns
+        and source.channel_stride not in (0, 1)
+        and (abs(source.channel_stride) > 4 or source.shape[-1] <= 4 or context.options.any_size)
+    ):
         axis = source.strides.index(1)
         _transpose(context, source.move_axis(axis, -2), destination.move_axis(axis, -2))
     else:
@@ -150,9 +154,11 @@ def _transpose(context: Context, source: View, destination: View) -> None:
     """The source is contiguous along its last axis but one, and the destination along its last."""
     *outer, x_length, y_length = source.shape
     lanes, y_step = context.target.vector_bytes // source.dtype.itemsize, destination.strides[-2]
-    interleaves = y_step == y_length <= 4
-    tall = y_length if interleaves else min(1 << y_length.bit_length() - 1, lanes, 16)
-    wide = min(1 << x_length.bit_length() - 1, lanes, 64 if interleaves else 16)
+    interleaves = y_step == y_length <= 4 and (x_length >= 1024 or not context.options.any_size)
+    short = context.options.any_size and not interleaves
+    tall, wide = (min(16 if short else 1 << n.bit_length() - 1, lanes, 16) for n in (y_length, x_length))
+    if interleaves:
+        tall, wide = y_length, min(1 << x_length.bit_length() - 1, lanes, 64)
     fields: dict[str, Any] = {"x": source, "y": destination, "x_length": x_length}
     fields |= {"offsets": offset_table(outer, [source.strides, destination.strides]), "x_step": source.strides[-1]}
     fields |= (
@@ -161,7 +167,7 @@ def _transpose(context: Context, source: View, destination: View) -> None:
         else {"y_length": y_length, "y_step": y_step}
     )
     fields["band"] = Fixed(64)
-    context.emit(Transposition(tall, wide), fields, math.prod(outer) * -(-x_length // wide), source.size / 3)
+    context.emit(Transposition(tall, wide, short), fields, math.prod(outer) * -(-x_length // wide), source.size / 3)
 
 
 def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:

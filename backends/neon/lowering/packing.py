@@ -1,11 +1,9 @@
 """Choosing the arithmetic for a sum of products, and laying constant weights out for it."""
 
-import weakref
 from typing import NamedTuple
 
 import numpy as np
 
-from armlet import cache
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.products import Arithmetic, of_bytes, of_halves, plain
 from armlet.memory import allocate
@@ -71,11 +69,3 @@ def with_bias(bias: np.ndarray, lines: np.ndarray) -> np.ndarray:
     packed[:, : head.shape[1]] = head
     packed[:, head.shape[1] :].reshape(lines.shape)[...] = lines
     return packed
-
-
-_shared: weakref.WeakValueDictionary[bytes, np.ndarray] = weakref.WeakValueDictionary()
-
-
-def shared(array: np.ndarray) -> np.ndarray:
-    """One copy of equal constants, for the plans of all input sizes."""
-    return _shared.setdefault(cache.digest(repr((array.shape, array.dtype)).encode(), array.data.cast("B")), array)

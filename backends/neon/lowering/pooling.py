@@ -98,7 +98,7 @@ def emit_pooling(
         "size": context.size(across.size * channels),
         "before": context.size(across.before * channels),
         "after": context.size(after * channels),
-        "window": Fixed(across.window) if across.window <= 4 else across.window,
+        "window": context.size(across.window) if 1 < across.window == across.size else Fixed(across.window),
         "pixel_step": pixel_step,
         "channel_step": Fixed(channel_step),
         "tap_step": context.size(across.dilation * channels),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -142,10 +143,10 @@ def walk(
     views = epilogue.views
     *extents, channels = views[0].shape
     strides = [*(list(view.strides[:-1]) for view in views), *map(list, own_strides)]
-    if not keep_rows:
+    if math.prod(extents) == 1:  # the steps go unused, and are kept so that other sizes' code serves this one too
+        extents, strides = [1], [own[-1:] or [0] for own in strides]
+    elif not keep_rows:
         extents, strides = coalesce(extents, strides)
-    if not extents:
-        extents, strides = [1], [[0] for _ in strides]
     table = offset_table(extents[:-1], strides)
     if own_columns is not None:
         table = np.column_stack([table, own_columns])

@@ -95,7 +95,8 @@ class View(NamedTuple):
         return self.transpose(order)
 
     def broadcast_to(self, shape: Sequence[int]) -> View:
-        kept = (stride if n != 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True))
+        axes = zip(self.shape, self.strides, shape[len(shape) - len(self.shape) :], strict=True)
+        kept = (stride if n == wanted else 0 for n, stride, wanted in axes)
         return self._replace(shape=tuple(shape), strides=(*[0] * (len(shape) - len(self.shape)), *kept))
 
     def select(self, index: Sequence[int | slice | None]) -> View:

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numpy.typing import DTypeLike
 
-from armlet.backends.neon.vector.flow import loop
+from armlet.backends.neon.vector.flow import loop, when
 from armlet.backends.neon.vector.values import (
     BOOL,
     I32,
@@ -73,9 +73,10 @@ class Pointer:
             loaded = call(f"llvm.masked.load.{suffix(zeros)}.p0", zeros.ir.type, self.ir, mask.ir, zeros.ir)
             return resize(zeros.like(loaded), lanes)
         spare = stack(self.dtype, zeros.lanes)
-        spare.store(zeros)
-        _copy(spare, self, minimum(count, lanes))
-        return spare.load(lanes)
+        for _ in when(count < lanes):
+            spare.store(zeros)
+            _copy(spare, self, count)
+        return spare.otherwise(as_value(count) < lanes, self).load(lanes)
 
     def store(self, value: Value, count: Number | None = None) -> None:
         if self.dtype == BOOL:
@@ -94,8 +95,9 @@ class Pointer:
             call(f"llvm.masked.store.{suffix(value)}.p0", ir.VoidType(), value.ir, self.ir, mask.ir)
         else:
             spare = stack(self.dtype, lanes)
-            spare.store(value)
-            _copy(self, spare, minimum(count, lanes))
+            spare.otherwise(as_value(count) < lanes, self).store(value)
+            for _ in when(count < lanes):
+                _copy(self, spare, count)
 
     def _in_pieces(self, count: int) -> bool:
         """Whether plain accesses do as well as a masked one."""
