@@ -43,6 +43,7 @@ def lower(graph: Graph, target: Target, options: Options) -> Context:
     for tensor, view in outputs:
         context.layers = (producers[tensor],) if tensor in producers else ()
         copy(context, context.view(tensor), view)
+    context.lazy.clear()  # these refer back to the context, and a cycle would keep all the packed weights
     return context
 
 

@@ -84,15 +84,15 @@ def result(dtype: DTypeLike, emit: Emit) -> Term:
 def ordered(root: Term) -> list[Term]:
     """The term and all that it is made of, each after its arguments."""
     found: dict[Term, None] = {}
-
-    def visit(term: Term) -> None:
-        if term not in found:
-            for argument in term.arguments:
-                visit(argument)
-            found[term] = None
-
-    visit(root)
+    _visit(root, found)
     return list(found)
+
+
+def _visit(term: Term, found: dict[Term, None]) -> None:
+    if term not in found:
+        for argument in term.arguments:
+            _visit(argument, found)
+        found[term] = None
 
 
 def flatten(root: Term, output: View, prepare: Callable[[View], View], shape: Shape | None = None) -> Epilogue:
