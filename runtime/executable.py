@@ -14,7 +14,7 @@ from armlet import cache, ops
 from armlet.errors import UnsupportedError, expect, in_layer
 from armlet.forking import Locked
 from armlet.graph import Graph, Layer, Tensor
-from armlet.memory import contiguous, peak_bytes
+from armlet.memory import contiguous, peak_bytes, return_freed_memory
 from armlet.options import Options
 from armlet.plan import Arrays, Observer, Pause, Plan, PlannedGraph, PlannedStage, Progress, lifetimes
 from armlet.profiling import Event, Placement
@@ -25,7 +25,8 @@ from armlet.tensor import TensorInfo
 from armlet.workload import QueueDescriptor, TensorHandle, WorkingMemory, Workload
 
 CACHED_PLANS = 32
-CACHED_ARENA_BYTES = 512 << 20
+IDLE_ARENA_BYTES = 32 << 20
+"""What plans other than the latest may keep. Waking one that needs more costs little beside running it."""
 
 DynamicCall = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
@@ -166,20 +167,31 @@ class Executable(Locked):
     def _known(self, key: Hashable) -> Stage | None:
         try:
             self._stages.move_to_end(key)
-            return self._stages[key]
+            stage = self._stages[key]
         except KeyError:
             return None
+        return stage if stage.plan.is_awake else None
 
     def _add(self, key: Hashable, progress: Progress) -> Stage:
+        """Plan the stage or wake it, at the cost of those that were used longest ago."""
         with self.lock:
-            stage = self._stages.get(key) or self._create(key, progress)
-            self._stages[key] = stage
+            is_new = key not in self._stages
+            if is_new:
+                self._stages[key] = self._create(key, progress)
+            stage = self._stages[key]
             # Every stage of one call must fit, however many there are.
             needed = len(self._first_at)
-            while len(self._stages) > CACHED_PLANS + needed or (
-                len(self._stages) > needed and sum(x.plan.arena_bytes for x in self.stages()) > CACHED_ARENA_BYTES
-            ):
+            while len(self._stages) > CACHED_PLANS + needed:
                 self._stages.popitem(last=False)
+            kept = 0
+            for other in self.stages()[-needed - 1 :: -1]:
+                kept += other.plan.arena_bytes if other.plan.is_awake else 0
+                if kept > IDLE_ARENA_BYTES:
+                    other.plan.sleep()
+            if is_new:
+                return_freed_memory()
+            if not stage.plan.is_awake:
+                stage.plan.wake()
             return stage
 
     def _create(self, key: Hashable, progress: Progress) -> Stage:

@@ -53,7 +53,7 @@ def check_named_axes(arrays: Arrays, infos: Sequence[TensorInfo]) -> None:
 def accept_outputs(given: Any, infos: Sequence[TensorInfo]) -> Arrays:
     """The caller's arrays for some or all of the outputs. Their shapes can only be checked against a plan."""
     names = [info.name for info in infos]
-    if not isinstance(given, Mapping):
+    if type(given) is not dict and not isinstance(given, Mapping):
         if len(infos) != 1:
             raise InputError(f"expected a dict of arrays for the outputs {names}, got {type(given).__name__}")
         given = {infos[0].name: given}
@@ -64,7 +64,7 @@ def accept_outputs(given: Any, infos: Sequence[TensorInfo]) -> Arrays:
             raise InputError(f"output {name!r}: expected a NumPy array, got {type(array).__name__}")
         if not array.flags.writeable:
             raise InputError(f"output {name!r}: expected a writable array, got a read-only one")
-        if is_broadcast(array):
+        if 0 in array.strides and is_broadcast(array):
             raise InputError(f"output {name!r}: expected an array with room for every element, got a broadcast one")
     for (name, array), (other_name, other) in combinations(given.items(), 2):
         if np.shares_memory(array, other):
@@ -83,7 +83,7 @@ def deliver(results: Arrays, outputs: Arrays) -> None:
     pending = {name: array for name, array in outputs.items() if results[name] is not array}
     for name, array in pending.items():
         result = results[name]
-        if array.shape != result.shape or array.dtype.newbyteorder("=") != result.dtype:
+        if array.shape != result.shape or result.dtype not in (array.dtype, array.dtype.newbyteorder()):
             raise InputError(f"output {name!r}: expected an array of {_described(result)}, got {_described(array)}")
     for name, array in pending.items():
         array[...] = results[name]

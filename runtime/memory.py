@@ -1,5 +1,6 @@
 """Placing buffers in one arena, so that those which are never live together share memory."""
 
+import ctypes
 import heapq
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
@@ -11,6 +12,8 @@ import numpy as np
 ALIGNMENT = 64
 
 _MOST_TO_FIT = 2048  # fitting each buffer among all the others takes quadratic time
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -90,3 +93,9 @@ def allocate(nbytes: int) -> np.ndarray:
     raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + nbytes]
+
+
+def return_freed_memory() -> None:
+    """Give the system back what planning has freed. glibc would keep it, pinned between the blocks that live on."""
+    if _malloc_trim:
+        _malloc_trim(0)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from armlet.errors import ArmletError, ClosedError, InputError, ModelError, out_of_memory
+from armlet.errors import ArmletError, ClosedError, InputError, ModelError, out_of_memory, within_memory
 from armlet.executable import Executable, Stage
 from armlet.forking import Locked
 from armlet.graph import Graph, Layer
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from armlet.scheduler import Future, Scheduler
 
 _STATE = "\0state "
+_COPY_OUTPUTS_UP_TO_BYTES = 1 << 15  # copying this much is quicker than pointing kernels at the caller's arrays
 _NO_LOCK = nullcontext()
 
 
@@ -63,6 +64,7 @@ class Model(Locked):
         self._scheduler: Scheduler | None = None
         self._direct: DirectCall | None = None
         self._stream_direct: Callable[[ModelMemory, Any], Arrays | None] | None = None
+        self._copies_outputs = False
         self._path: list[Stage] = []
         if not any(info.is_open for info in infos.values()):
             self._path = [executable.first_stage(tuple(info.shape for info in infos.values()))]
@@ -77,6 +79,11 @@ class Model(Locked):
         if direct is not None and outputs is None and memory is None:
             results = direct(inputs)
             if results is not None:
+                return results
+        elif direct is not None and memory is None and self._copies_outputs:
+            supplied, results = accept_outputs(outputs, self.outputs), direct(inputs)
+            if results is not None:
+                deliver(results, supplied)
                 return results
         return self._run(inputs, outputs, memory)
 
@@ -108,6 +115,16 @@ class Model(Locked):
             failed.set_exception(error.with_traceback(None))
             return failed
         return self._scheduler.submit(partial(self.run, arrays, outputs, memory), priority, timeout)
+
+    def with_shapes(self, shapes: Shapes, any_size: bool = False) -> Model:
+        """A new model with other input shapes, in the initial state. The file is not read again.
+
+        With `any_size` it takes the kernels that all sizes share, instead of compiling some for exactly these.
+        """
+        resized(self._inputs, shapes)  # refuses what is not a dict of shapes
+        options = replace(self.options, any_size=any_size)
+        with within_memory():
+            return Model(self._open()[0], options, {**self._shapes, **(shapes or {})}, self._use_cache, self._queue)
 
     def create_working_memory(self) -> ModelMemory:
         """A handle for one stream of calls, which starts from the initial state."""
@@ -234,9 +251,11 @@ class Model(Locked):
                     stream.state = {name: results.pop(name) for name in stream.initial}
         except MemoryError as error:
             raise out_of_memory(error) from error
-        except ModelError:
+        except ModelError as error:
             if arrays:
                 check_named_axes(arrays, self._inputs)  # the likelier cause
+                if sizes := {info.name: arrays[info.name].shape for info in self._inputs if info.is_open}:
+                    error.args = (f"{error}; the model may not take inputs of the shapes {sizes}",)
             raise
         if executable is None and (path != self._path or len(path) > 1 or self._direct is None):
             self._remember(path, arrays)
@@ -252,7 +271,10 @@ class Model(Locked):
             direct = partial(stream_direct, self._memory)
         elif direct:
             stream_direct = partial(_ignoring_memory, direct)
+        output_bytes = sum(x.info.nbytes for x in path[-1].plan.planned.graph.outputs.values())
         with self.lock:
+            # With state, a wrong output array must be found before the call, not after it.
+            self._copies_outputs = output_bytes <= _COPY_OUTPUTS_UP_TO_BYTES and not self._memory.initial
             if self._loaded is not None:
                 self._path, self._direct, self._stream_direct = path, direct, stream_direct
 

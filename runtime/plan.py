@@ -117,7 +117,16 @@ class Plan:
         self.arena_bytes = self._own_arena_bytes + inner
         options.limits.check("arena_bytes", self.arena_bytes, "the working memory of one call, in bytes,")
         self._idle: list[WorkingMemory] = []
-        self.direct = self._direct_call()
+        self.direct: DirectCall | None = None
+        self.is_awake = False
+
+    def wake(self) -> None:
+        """Set aside the working memory for `direct`."""
+        self.direct, self.is_awake = self._direct_call(), True
+
+    def sleep(self) -> None:
+        """Let go of all working memory. Calls in flight keep theirs."""
+        self.direct, self.is_awake, self._idle = None, False, []
 
     @property
     def weight_bytes(self) -> int:
@@ -160,7 +169,8 @@ class Plan:
         self, inputs: Mapping[str, np.ndarray], into: Arrays | None = None, observer: Observer | None = None
     ) -> Arrays:
         """The outputs, in fresh arrays or those of `into`, which must not overlap the inputs."""
-        if self.direct and not into and not observer and (outputs := self.direct({x: inputs[x] for x in self.inputs})):
+        direct, idle = self.direct, self._idle
+        if direct and not into and not observer and (outputs := direct({x: inputs[x] for x in self.inputs})):
             return outputs
         into = into or {}
         for name, array in into.items():
@@ -168,7 +178,7 @@ class Plan:
             if (array.shape, array.dtype) != (info.shape, info.dtype):
                 raise InputError(f"output {name!r}: expected an array of {info}, got {array.dtype}{list(array.shape)}")
         try:
-            memory = self._idle.pop()
+            memory = idle.pop()
         except IndexError:
             memory = self._new_memory()
         for name, handle in self.inputs.items():
@@ -188,7 +198,7 @@ class Plan:
                 outputs[name] = np.array(memory[handle], order="C")
         for handle in (*self.inputs.values(), *self._owners):
             memory.arrays.pop(handle, None)
-        self._idle.append(memory)
+        idle.append(memory)
         return outputs
 
     def _execute(self, memory: WorkingMemory, observer: Observer | None) -> None:

@@ -27,14 +27,16 @@ _PUBLIC = {kind.__name__: kind for kind in (Graph, Layer, State, Tensor, TensorI
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS = {"list": list, "set": set, "frozenset": frozenset}
 _SPANS = {"range": range, "slice": slice}
+_COMPARE_FROM_BYTES = 1 << 14
 
 
-def encode(value: Any, blobs: dict[str, memoryview], backends: Sequence[str] = ()) -> str:
+def encode(value: Any, blobs: dict[str, memoryview], backends: Sequence[str] = (), known: Blobs | None = None) -> str:
     """Add the value's document and arrays to `blobs`, and give the document's name.
 
     Anything but plain data, armlet's own data classes and those of `backends` is an `UnsupportedError`.
+    An array that equals one of the `known` blobs takes its name, since comparing is much quicker than hashing.
     """
-    encoder = _Encoder(blobs, backends)
+    encoder = _Encoder(blobs, backends, known or {})
     root = encoder.value(value)
     return encoder.blob(json.dumps({"objects": encoder.objects, "root": root}, separators=(",", ":")).encode())
 
@@ -53,16 +55,19 @@ def decode(name: str, blobs: Blobs, backends: Sequence[str] = (), code: bool = F
 
 
 class _Encoder:
-    def __init__(self, blobs: dict[str, memoryview], backends: Sequence[str]) -> None:
+    def __init__(self, blobs: dict[str, memoryview], backends: Sequence[str], known: Blobs) -> None:
         self.objects: list[Any] = []
         """Each object after those it refers to, so that neither side recurses along a chain of layers."""
         self._blobs = blobs
         self._backends = backends
         self._seen: dict[int, tuple[Any, Any]] = {}  # holding each object keeps its id from being used again
         self._class_names: dict[type, str] = {}
+        self._known = {_sample(blob): (name, blob) for name, blob in known.items() if len(blob) >= _COMPARE_FROM_BYTES}
 
     def blob(self, data: cache.Buffer) -> str:
-        name = cache.digest(data).hex()
+        name, candidate = self._known.get(_sample(data), ("", b""))
+        if not (name and _same_bytes(data, candidate)):
+            name = cache.digest(data).hex()
         self._blobs.setdefault(name, memoryview(data))
         return name
 
@@ -132,6 +137,18 @@ class _Decoder:
             case "range" | "slice":
                 return _SPANS[tag](*self.value(content))
         return _COLLECTIONS[tag](self.value(content))
+
+
+def _sample(data: cache.Buffer) -> tuple[int, bytes]:
+    """Enough to tell most blobs apart."""
+    return len(data), bytes(data[len(data) // 2 : len(data) // 2 + 256])
+
+
+def _same_bytes(first: cache.Buffer, second: cache.Buffer) -> bool:
+    a, b, step = np.frombuffer(first, np.uint8), np.frombuffer(second, np.uint8), 1 << 16
+    if a.ctypes.data == b.ctypes.data:  # a view of a mapped file, whose pages need not be read
+        return True
+    return all(np.array_equal(a[at : at + step], b[at : at + step]) for at in range(0, len(a), step))
 
 
 def _dtype_name(dtype: np.dtype) -> str:

@@ -41,7 +41,8 @@ class PlanStore:
             if options.any_size and isinstance(layer.op, Precompiled):
                 with suppress(UnsupportedError):
                     blobs: dict[str, memoryview] = {}
-                    name = encode(layer.op, blobs, options.backends)
+                    known = {name: array.data for name, array in self._arrays.items()}
+                    name = encode(layer.op, blobs, options.backends, known)
                     layer.op = decode(name, {n: self._kept(n, blobs[n]) for n in blobs}, options.backends, code=True)
         return stage
 
@@ -112,8 +113,6 @@ class StoredPlans(PlanStore):
             return None
 
     def _store(self, key: str, position: str, stage: PlannedStage, options: Options) -> None:
-        blobs: dict[str, memoryview] = {}
-        document = encode(stage, blobs, options.backends)
         # The first size's packed weights often serve the code for any size too.
         weights = [self._cache_key("weights", position, replace(options, any_size=False))]
         weights += [self._cache_key("weights", position, options)] if options.any_size else []
@@ -122,6 +121,8 @@ class StoredPlans(PlanStore):
             current = Container.cached(name)
             if name in self._weights and (current is None or current.identity != self._weights[name].identity):
                 del self._weights[name]
+        blobs: dict[str, memoryview] = {}
+        document = encode(stage, blobs, options.backends, self._with_weights({}, weights))
 
         def missing() -> dict[str, memoryview]:
             present = self._with_weights({}, weights)

@@ -114,9 +114,19 @@ def test_shapes_replace_the_declared_ones(backends):
 def test_a_supplied_output_is_filled_and_returned(backends, layout):
     net, meaning = dense()
     model, x, y = armlet.load(net, backends), integers(2, 8), layout(np.zeros((2, 8), np.float32))
-    assert model.run(x, {"y": y})["y"] is y
-    model.run(-x)
-    assert_array_equal(y, meaning(x))
+    for given in (x, 2 * x):  # the second takes the shortcut
+        assert model.run(given, {"y": y})["y"] is y
+        model.run(-given)
+        assert_array_equal(y, meaning(given))
+    with pytest.raises(armlet.InputError, match="output 'y'"):
+        model.run(x, y[:1])
+
+
+def test_a_size_that_the_model_cannot_take_is_named():
+    node = helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[5])
+    model = armlet.load(onnx_model([node], {"x": (1, 1, "n")}, {"y": None}).SerializeToString(), "ref")
+    with pytest.raises(armlet.ModelError, match=r"MaxPool.*'x': \(1, 1, 2\)"):
+        model.run(integers(1, 1, 2))
 
 
 @pytest.mark.parametrize("shift", [0, 3, 8])

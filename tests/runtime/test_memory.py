@@ -2,6 +2,7 @@ import cProfile
 import gc
 import itertools
 import sys
+import tracemalloc
 import weakref
 from pathlib import Path
 
@@ -11,8 +12,9 @@ import pytest
 from onnx import helper
 
 import armlet
-from armlet import executable, memory
+from armlet import cache, executable, memory
 from armlet.memory import Lifetime, peak_bytes, plan_arena
+from armlet.storage.codec import decode, encode
 from tests.runtime.support import accumulator, dense, integers, onnx_dense, onnx_model, python, switch
 
 linux_only = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="reads Linux's /proc")
@@ -109,15 +111,60 @@ def test_a_released_model_is_freed_without_the_collector(backends, source, feed,
         gc.enable()
 
 
-def test_plans_are_bounded_in_number_and_in_bytes(monkeypatch):
+def test_plans_are_bounded_in_number():
     model, plans = armlet.load(dense(rows=None)[0], "ref"), weakref.WeakSet()
     for rows in range(1, 60):
         model.run(integers(rows, 8))
         plans.update(model.plans)
     assert len(plans) == executable.CACHED_PLANS + 1
-    monkeypatch.setattr(executable, "CACHED_ARENA_BYTES", 3 * model.arena_bytes)
-    model.run(integers(60, 8))
-    assert len(plans) <= 2
+
+
+def test_idle_plans_give_up_their_working_memory_and_get_it_back(monkeypatch, backends):
+    net = armlet.Network()
+    x = net.input("x", (None, 64))
+    net.output("y", net.matmul(net.matmul(x, np.eye(64, dtype=np.float32)), net.transpose(x, (1, 0))))
+    model, plans = armlet.load(net, backends), {}
+    for rows in [*range(60, 68), *range(60, 68)]:
+        x = integers(rows, 64)
+        assert np.array_equal(model.run(x)["y"], x @ x.T)
+        assert plans.setdefault(rows, model.plans[0]) is model.plans[0]
+        monkeypatch.setattr(executable, "IDLE_ARENA_BYTES", 2.5 * model.arena_bytes)
+    assert [rows for rows, plan in plans.items() if plan.is_awake] == [65, 66, 67]
+
+
+def test_planning_leaves_no_weights_for_the_collector():
+    net = armlet.Network()
+    x = net.input("x", (None, 512))
+    net.output("y", net.add(net.matmul(x, integers(512, 512)), x))
+    model = armlet.load(net, "neon", cache=False)
+    for rows in (31, 32):
+        model.run(integers(rows, 512))
+    gc.disable()
+    tracemalloc.start()
+    try:
+        model.run(integers(32 * 3, 512))
+        assert tracemalloc.get_traced_memory()[0] < model.weight_bytes * 0.75
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_new_size_does_not_hash_the_weights_again(toy, monkeypatch, use_cache):
+    source, meaning = onnx_dense(300, "n")
+    model, hashed, digest = armlet.load(source.SerializeToString(), "toy", cache=use_cache), [], cache.digest
+    for rows in (1, 2):
+        model.run(integers(rows, 300))
+    monkeypatch.setattr(cache, "digest", lambda data: hashed.append(len(data)) or digest(data))
+    assert np.array_equal(model.run(integers(3, 300))["y"], meaning(integers(3, 300)))
+    assert 0 < max(hashed) < model.weight_bytes // 10
+
+
+def test_weights_that_differ_in_one_place_are_not_taken_for_each_other():
+    known, other, blobs = {}, np.zeros(100_000), {}
+    encode(other.copy(), known)
+    other[-1] = 1
+    assert decode(encode(other, blobs, known=known), blobs | known)[-1] == 1
 
 
 def test_limits_refuse_before_allocating():
