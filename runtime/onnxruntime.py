@@ -143,6 +143,15 @@ class InferenceSession:
     def get_providers(self) -> list[str]:
         return get_available_providers()
 
+    def set_providers(self, providers: Sequence[Any] | None = None, provider_options: Any = None) -> None:
+        """The model stays on the CPU."""
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {_PROVIDER: {}}
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return []
+
     def get_session_options(self) -> SessionOptions:
         return self._options
 

@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import enum
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from armlet.errors import ArmletError
-from armlet.loader import load
+from armlet.graph import Graph, Tensor
+from armlet.loader import load, read_network
 
 Details = dict[str, Any]
+
+_INNER = "\0tensor "  # no model's own name starts so
 
 
 class InterpreterError(ArmletError, ValueError, RuntimeError):
@@ -46,8 +53,32 @@ def load_delegate(library: str, options: Mapping[str, str] | None = None) -> Del
     return Delegate(backends, int(options.get("number-of-threads", 0)) or None)
 
 
+@contextmanager
+def _as_interpreter_error() -> Iterator[None]:
+    try:
+        yield
+    except (ArmletError, OSError) as error:
+        raise InterpreterError(str(error)) from error
+
+
+def _by_index(network: Graph, tensors: Iterable[Tensor]) -> dict[int, Tensor]:
+    """The tensors under their numbers in the file, which only a name that no other has can tell."""
+    metadata: dict[str, Any] = network.metadata
+    names = [entry["name"] for entry in metadata.get("tensors", ())]
+    counts = Counter(names)
+    indices = {name: index for index, name in enumerate(names) if counts[name] == 1}
+    return {indices[x.info.name]: x for x in tensors if x.info.name in indices}
+
+
+def _with_every_tensor(network: Graph) -> Graph:
+    """The network with each operator's results among its outputs."""
+    returned = set(network.outputs.values())
+    inner = _by_index(network, (x for layer in network.layers for x in layer.outputs if x not in returned))
+    return replace(network, outputs=network.outputs | {f"{_INNER}{index}": x for index, x in inner.items()})
+
+
 class Interpreter:
-    """Only inputs and outputs can be read or written. `model` is the `armlet.Model` underneath."""
+    """`model` is the `armlet.Model` underneath."""
 
     def __init__(
         self,
@@ -56,6 +87,7 @@ class Interpreter:
         experimental_delegates: Sequence[Delegate] | None = None,
         num_threads: int | None = None,
         experimental_op_resolver_type: OpResolverType = OpResolverType.AUTO,
+        experimental_preserve_all_tensors: bool = False,
         *,
         signature: str | None = None,
         **_tuning: bool,
@@ -69,8 +101,10 @@ class Interpreter:
         (chosen, *_) = experimental_delegates or [Delegate(("ref",) if is_plain else ("neon", "ref"), None)]
         self._source = source
         self._settings = Delegate(chosen.backends, chosen.threads or (None if num_threads == -1 else num_threads))
-        self._signature = signature
-        self._load({})
+        self._preserves_all = experimental_preserve_all_tensors
+        with _as_interpreter_error():
+            network = _with_every_tensor(read_network(source, signature=signature)) if self._preserves_all else source
+            self.model = load(network, *self._settings, signature=signature)
         metadata: dict[str, Any] = self.model.metadata
         if metadata.get("format") != "tflite":
             raise InterpreterError("expected a TFLite model, got one of another format")
@@ -79,15 +113,20 @@ class Interpreter:
         self._inputs: dict[str, int] = metadata["inputs"]
         self._outputs: dict[str, int] = metadata["outputs"]
         self._output_names = {index: name for name, index in self._outputs.items()}
+        self._output_names |= {
+            int(x.name[len(_INNER) :]): x.name for x in self.model.outputs if x.name not in self._outputs
+        }
         self._other_subgraphs: dict[str, Interpreter] = {}
         self._shapes = {name: tuple(self._tensors[index]["shape"]) for name, index in self._inputs.items()}
+        self._sizes_seen: list[dict[str, tuple[int, ...]]] = [dict(self._shapes)]
         self._release()
 
-    def _load(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        try:
-            self.model = load(self._source, *self._settings, signature=self._signature, shapes=shapes or None)
-        except (ArmletError, OSError) as error:
-            raise InterpreterError(str(error)) from error
+    def _resize(self) -> None:
+        """The file's size and the first other get kernels of their own. A script that goes on resizing shares some."""
+        if len(self._sizes_seen) == 1 and self._shapes not in self._sizes_seen:
+            self._sizes_seen.append(dict(self._shapes))
+        with _as_interpreter_error():
+            self.model = self.model.with_shapes(self._shapes, any_size=self._shapes not in self._sizes_seen)
 
     def _release(self) -> None:
         self._is_allocated = False
@@ -99,7 +138,7 @@ class Interpreter:
         if self._is_allocated:
             return
         if any(info.shape != self._shapes[info.name] for info in self.model.inputs):
-            self._load(self._shapes)
+            self._resize()
         self._feed = {info.name: np.zeros(info.shape, info.dtype) for info in self.model.inputs}
         self._buffers = {self._inputs[name]: array for name, array in self._feed.items()}
         self._results = {x.name: np.zeros(np.maximum(x.shape, 0).astype(int), x.dtype) for x in self.model.outputs}
@@ -132,10 +171,13 @@ class Interpreter:
     def invoke(self) -> None:
         if not self._is_allocated:
             raise InterpreterError("call allocate_tensors() before invoke()")
-        self._results = self.model.run(self._feed)
+        try:
+            self._results = self.model.run(self._feed)
+        except ArmletError as error:
+            raise InterpreterError(str(error)) from error
 
     def get_tensor(self, tensor_index: int) -> np.ndarray:
-        """A copy of an input or output."""
+        """A copy of an input, an output, a constant or, with `experimental_preserve_all_tensors`, any other."""
         return self._array(tensor_index).copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
@@ -148,12 +190,23 @@ class Interpreter:
         except KeyError:
             if index in self._buffers:
                 return self._buffers[index]
-            raise self._unreachable(index, "an input or output") from None
+            if self._is_allocated and index in self._constants:
+                return self._constants[index]
+            wanted = "an input, an output or a constant (experimental_preserve_all_tensors=True keeps the rest)"
+            raise self._unreachable(
+                index, "a tensor with a name of its own" if self._preserves_all else wanted
+            ) from None
+
+    @cached_property
+    def _constants(self) -> dict[int, np.ndarray]:
+        network = self.model.network()
+        read = _by_index(network, (x for layer in network.layers for x in layer.inputs))
+        return {index: np.broadcast_to(x.value, x.shape) for index, x in read.items() if x.value is not None}
 
     def _unreachable(self, index: int, wanted: str) -> InterpreterError:
         if not self._is_allocated:
             return InterpreterError("call allocate_tensors() before using a tensor")
-        return InterpreterError(f"expected the index of {wanted}, got {index!r}; model.debug shows other tensors")
+        return InterpreterError(f"expected the index of {wanted}, got {index!r}")
 
     def reset_all_variables(self) -> None:
         for interpreter in (self, *self._other_subgraphs.values()):
@@ -166,7 +219,7 @@ class Interpreter:
         return [self._details(index) for index in self._outputs.values()]
 
     def get_tensor_details(self) -> list[Details]:
-        """Tensors inside the model keep the shapes that the file gives them."""
+        """Unless they are preserved, tensors inside the model keep the shapes that the file gives them."""
         return [self._details(index) for index in range(len(self._tensors))]
 
     def _details(self, index: int) -> Details:

@@ -11,6 +11,8 @@ from armlet import ArmletError
 from tests.importers.tflite.writer import Input, Output, Writer
 from tests.shared import shared_file
 
+PLAIN = armlet.tflite.OpResolverType.BUILTIN_REF
+
 
 def assert_same(ours, theirs):
     assert type(ours) is type(theirs)
@@ -112,6 +114,43 @@ def test_resizing(name, shape):
     check(script, litert)
 
 
+def test_resizing_again_and_again_shares_kernels_and_needs_no_file(tmp_path):
+    path = tmp_path / "model.tflite"
+    path.write_bytes(shared_file("anomaly_f32.tflite").read_bytes())
+    interpreter, shares = armlet.tflite.Interpreter(path, experimental_op_resolver_type=PLAIN), []
+    path.unlink()
+    for rows in (3, 4, 5, 1, 3):
+        interpreter.resize_tensor_input(0, (rows, 640))
+        interpreter.allocate_tensors()
+        interpreter.invoke()
+        assert results(interpreter)[0].array.shape == (rows, 640)
+        shares.append(interpreter.model.options.any_size)
+    assert shares == [False, True, True, False, False]
+
+
+@pytest.mark.parametrize("name", ["resnet8_f32", "anomaly_int8"])
+def test_weights_and_preserved_tensors_can_be_read(name):
+    def script(tflite):
+        path, plain = str(shared_file(f"{name}.tflite")), tflite.OpResolverType.BUILTIN_REF
+        interpreter = tflite.Interpreter(path, None, None, 1, plain, experimental_preserve_all_tensors=True)
+        interpreter.allocate_tensors()
+        (entry,) = interpreter.get_input_details()
+        interpreter.set_tensor(entry["index"], noise(entry["shape"], entry["dtype"]))
+        interpreter.invoke()
+        yield interpreter.get_output_details()
+        yield [Result(interpreter.get_tensor(x["index"])) for x in interpreter.get_tensor_details()]
+
+    check(script, litert)
+
+
+def test_a_tensor_that_was_not_preserved_says_how_to_get_it():
+    interpreter = on_plain_kernels(armlet.tflite, "anomaly_f32")
+    interpreter.allocate_tensors()
+    assert interpreter.get_tensor(1).any()
+    with pytest.raises(ValueError, match="experimental_preserve_all_tensors"):
+        interpreter.get_tensor(interpreter.get_output_details()[0]["index"] - 1)
+
+
 def test_signatures_and_state():
     def script(tflite):
         interpreter = tflite.Interpreter(str(shared_file("mnist_lstm_f32.tflite")))
@@ -179,7 +218,8 @@ def session_script(ort, source, feed):
     yield [(x.name, x.type, [n if isinstance(n, int) else None for n in x.shape]) for x in session.get_outputs()]
     meta = session.get_modelmeta()
     yield meta.producer_name, meta.graph_name, meta.domain, meta.description, meta.version, meta.custom_metadata_map
-    yield session.get_providers()
+    session.set_providers(["CPUExecutionProvider"])
+    yield session.get_providers(), session.get_provider_options()
     for names in (None, [], [x.name for x in reversed(session.get_outputs())]):
         yield [Result(x) for x in session.run(names, feed)]
     raises(ValueError, session.run, None, {})
