@@ -1,6 +1,5 @@
 """Fitting images and sound to a model's input."""
 
-import wave
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import numpy as np
 from armlet.errors import InputError, OptionError
 from armlet.quantization import quantize
 from armlet.tensor import OPEN, TensorInfo
+from armlet.tools.wav import read_wav
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _IMAGENET_MEAN, _IMAGENET_STD = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
@@ -101,12 +101,12 @@ def _stored(real: np.ndarray, info: TensorInfo) -> np.ndarray:
 
 
 def read_sound(path: Path, info: TensorInfo, settings: Preprocessing) -> tuple[np.ndarray, str]:
-    """A PCM .wav file as mono samples from -1 to 1, cut or padded to the input's length, and a note of that."""
+    """A .wav file as mono samples from -1 to 1, cut or padded to the input's length, and a note of that."""
     long_axes = [axis for axis, extent in enumerate(info.shape) if extent > 1]
     open_axes = [axis for axis, extent in enumerate(info.shape) if extent == OPEN]
     if len(long_axes) > 1 or not long_axes + open_axes:
         raise InputError(f"expected one axis of samples to hold a waveform, got {info}; pass features as .npy")
-    samples, rate = _samples(path)
+    samples, rate = read_wav(path)
     if settings.sample_rate not in (None, rate):
         count = max(round(len(samples) * settings.sample_rate / rate), 1)
         samples, rate = np.fft.irfft(np.fft.rfft(samples), count) * (count / len(samples)), settings.sample_rate
@@ -120,20 +120,3 @@ def read_sound(path: Path, info: TensorInfo, settings: Preprocessing) -> tuple[n
     if not info.is_real:
         samples = samples * 2**15  # a model that takes plain integers takes 16-bit PCM
     return _stored(samples.reshape(shape), info), note
-
-
-def _samples(path: Path) -> tuple[np.ndarray, int]:
-    try:
-        with wave.open(str(path)) as file:
-            channels, width, rate, frames = file.getparams()[:4]
-            data = file.readframes(frames)
-    except (wave.Error, EOFError, RuntimeError) as error:
-        raise InputError(f"expected integer PCM sound in {str(path)!r}: {error}") from error
-    frames = len(data) // (width * channels)
-    if not frames or not rate or width > 4:
-        raise InputError(f"expected samples of up to 32 bits in {str(path)!r}, got {frames} of {8 * width} bits")
-    words = np.zeros((frames * channels, 4), np.uint8)
-    words[:, 4 - width :] = np.frombuffer(data, np.uint8, frames * channels * width).reshape(-1, width)
-    if width == 1:
-        words[:, 3] ^= 0x80  # 8-bit samples alone are unsigned
-    return words.view("<i4").reshape(frames, channels).mean(axis=1) / 2**31, rate

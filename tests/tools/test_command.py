@@ -71,6 +71,7 @@ def test_json_stays_valid_with_nan(armlet_command, classifier):
         ("run classifier.onnx -o missing/y.npy", 6, "missing/y.npy"),
         ("inspect classifier.onnx --draw graph.png", 2, ".dot or .svg"),
         ("compile classifier.onnx --target abacus", 2, "unknown target"),
+        ("compile classifier.onnx -o missing/y.armlet", 6, "missing/y.armlet"),
         ("compare classifier.onnx --against litert", 2, "onnxruntime"),
         ("bench", 2, "expected a MODEL"),
         ("bench classifier.onnx --peers abacus", 2, "installed peer"),
@@ -102,10 +103,12 @@ def test_inspect_lists_everything_unsupported(armlet_command, tmp_path):
     assert "P x2" in first and "Q x1" in second
 
 
-def test_inspect_asks_for_sizes_that_it_cannot_guess(armlet_command, tmp_path):
+def test_sizes_that_cannot_be_guessed_are_asked_for(armlet_command, tmp_path):
     node = helper.make_node("MaxPool", ["x"], ["y"], kernel_shape=[3])
     path = write_onnx(tmp_path / "pool.onnx", [node], {"x": [1, 1, "length"]}, {"y": [1, 1, None]})
     assert "--shape" in armlet_command("inspect", path)
+    for command in ("run", "profile", "compare"):
+        assert "open inputs with -s" in armlet_command(command, path, code=5)
     assert "float32[1,1,6]" in armlet_command("inspect", path, "--shape", "1x1x8")
 
 

@@ -1,3 +1,4 @@
+import struct
 import wave
 
 import numpy as np
@@ -152,6 +153,37 @@ def test_sound_is_mixed_to_mono_and_fitted(tmp_path, width):
     assert read(path, (4,)).tolist() == [0.25, -0.75, 0.25, 0]
     assert read(path, (1, 2), np.int16).tolist() == [[8192, -24576]]
     assert read(path, (None, None)).shape == (1, 3)
+
+
+def write_riff(path, encoding, samples, extensible=False, size=None):
+    width, data = samples.itemsize, samples.tobytes()
+    header = struct.pack("<HHIIHH", 0xFFFE if extensible else encoding, 1, 8000, 8000 * width, width, 8 * width)
+    header += struct.pack("<HHIH14x", 22, 8 * width, 4, encoding) if extensible else b""
+    chunks = [
+        (b"fmt ", len(header), header),
+        (b"LIST", 3, b"odd\0"),
+        (b"data", len(data) if size is None else size, data),
+    ]
+    body = b"WAVE" + b"".join(struct.pack("<4sI", name, length) + content for name, length, content in chunks)
+    path.write_bytes(struct.pack("<4sI", b"RIFF", len(body)) + body)
+    return path
+
+
+@pytest.mark.parametrize("size", [None, 0, 0xFFFFFFFF], ids=["whole", "unfinished", "piped"])
+@pytest.mark.parametrize("extensible", [False, True])
+@pytest.mark.parametrize(("encoding", "dtype", "scale"), [(3, "<f4", 1), (3, "<f8", 1), (1, "<i2", 2**15)])
+def test_sound_as_other_programs_write_it(tmp_path, encoding, dtype, scale, extensible, size):
+    samples = (np.array([0.5, -1, 0.25]) * scale).astype(dtype)
+    assert read(write_riff(tmp_path / "x.wav", encoding, samples, extensible, size), (None,)).tolist() == [
+        0.5,
+        -1,
+        0.25,
+    ]
+
+
+def test_compressed_sound_is_refused(tmp_path):
+    with pytest.raises(InputError, match="8-bit encoding 7"):
+        read(write_riff(tmp_path / "x.wav", 7, np.uint8([1, 2])), (None,))
 
 
 def test_sound_is_resampled(tmp_path):

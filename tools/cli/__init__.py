@@ -29,7 +29,8 @@ def _short_errors() -> Iterator[None]:
         message = error.format_message() if isinstance(error, click.UsageError) else str(error)
         lines = message.split("\n") if isinstance(error, UnsupportedError) else [message]  # it lists operators
         failure = click.ClickException("\n".join(map(printable, lines)))
-        failure.exit_code = next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))  # type: ignore[misc]
+        cause = error.__cause__ if isinstance(error, OptionError) and isinstance(error.__cause__, OSError) else error
+        failure.exit_code = next(code for kind, code in _EXIT_CODES.items() if isinstance(cause, kind))  # type: ignore[misc]
         raise failure from error
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import armlet
+from armlet.errors import InputError, ModelError
 
 if TYPE_CHECKING:
     from armlet.tools.feeds import Feed
@@ -133,7 +134,12 @@ def takes_request(command: Command) -> Command:
     @functools.wraps(command)
     def gathered(**given: Any) -> Any:
         request = Request(**{field.name: given.pop(field.name) for field in fields(Request)})
-        return command(request, **given)
+        try:
+            return command(request, **given)
+        except ModelError as error:
+            if error.layer is None or request.shapes or not any(x.is_open for x in request.sized_inputs()):
+                raise
+            raise InputError(f"{error}; choose the sizes of open inputs with -s") from error
 
     wrapped: Command = gathered
     for parameter in reversed(_REQUEST_PARAMETERS):
