@@ -52,10 +52,21 @@ def pieces(file: BinaryIO, start: int = 0) -> Iterator[bytes]:
         yield piece
 
 
-def digest_within(folder: str, name: str) -> bytes | None:
-    """The digest of a file, if it lies within the folder once links are followed."""
-    path = os.path.realpath(os.path.join(folder, name))
-    if not path.startswith(os.path.join(os.path.realpath(folder), "")) or not os.path.isfile(path):
+def external_path(model: str, name: str) -> str | None:
+    """The real path of a file that a model names, if it lies within the model's folder once links are followed.
+
+    A model that is itself a link has the folder of its target too: Hugging Face's cache links both into one folder.
+    """
+    folders = os.path.realpath(os.path.dirname(model)), os.path.dirname(os.path.realpath(model))
+    path = os.path.realpath(os.path.join(folders[0], name))
+    inside = path.startswith(tuple(os.path.join(folder, "") for folder in folders))
+    return path if inside and not os.path.isabs(name) else None
+
+
+def external_digest(model: str, name: str) -> bytes | None:
+    """The digest of a file that a model names, if it is there and may be read."""
+    path = external_path(model, name)
+    if path is None or not os.path.isfile(path):
         return None
     with open_model(path) as file:
         return cache.stream_digest(pieces(file))

@@ -97,7 +97,7 @@ def _imported(data: bytes, path: str, options: Options, signature: str | None, u
         return found
     reader = import_module(f"armlet.importers.{kind}.reader")
     with malformed(f"the {kind} model"):
-        network = reader.read(data, Path(path).parent if path else None, options.limits, signature)
+        network = reader.read(data, Path(path) if path else None, options.limits, signature)
     external = network.metadata.pop("external_files", {})
     if not use_cache:
         return Source(network)
@@ -118,6 +118,6 @@ def _cached(key: str, path: str, options: Options) -> Source | None:
         return None
     source = Source(container, options.backends)
     for name, digest in source.section("external", dict).items():
-        if not path or files.digest_within(os.path.dirname(path), name) != digest:
+        if not path or files.external_digest(path, name) != digest:
             return None
     return source

@@ -100,7 +100,7 @@ def test_empty_tensors_and_several_outputs_pass_through():
 
 def optimized_layers(name):
     path = shared_file(name)
-    net = read(path.read_bytes(), path.parent, Limits(), None)
+    net = read(path.read_bytes(), path, Limits(), None)
     for x in net.inputs.values():
         x.info = x.info.replace(shape=[abs(extent) for extent in x.shape])
     return passes.optimize(traced(net), Limits()).layers

@@ -16,8 +16,8 @@ from armlet.importers.onnx.tensors import Weights, declared_info, text
 from armlet.options import Limits
 
 
-def read(data: Any, folder: Path | None, limits: Limits, signature: str | None = None) -> Graph:
-    """The model in a buffer. External data is looked for in `folder`, and nowhere else."""
+def read(data: Any, path: Path | None, limits: Limits, signature: str | None = None) -> Graph:
+    """The model in a buffer. External data is looked for beside `path`, the file that it came from."""
     if signature is not None:
         raise OptionError(f"expected no signature, which only TFLite models have, got {signature!r}")
     model = onnx.ModelProto()
@@ -27,7 +27,7 @@ def read(data: Any, folder: Path | None, limits: Limits, signature: str | None =
         raise ModelError("expected an ONNX model, got a file that is truncated, damaged or of another kind") from error
     expect(model.graph.output, "an ONNX model with outputs", "a file without any: it is truncated or of another kind")
     with malformed("the ONNX model"):
-        weights = Weights(folder, limits)
+        weights = Weights(path, limits)
         graph = _main_graph(model, NodeReader(weights, model.functions))
     graph.metadata["external_files"] = weights.external  # the loader takes this out, to key the cache by
     return graph

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from armlet.errors import ModelError, UnsupportedError, expect
+from armlet.files import external_path
 from armlet.importers.onnx.common import element_type
 from armlet.options import Limits
 from armlet.tensor import TensorInfo
@@ -40,8 +41,8 @@ def is_narrow(proto: onnx.TensorProto) -> bool:
 class Weights:
     """Reads a model's stored tensors, from the file or from files in its folder."""
 
-    def __init__(self, folder: Path | None, limits: Limits) -> None:
-        self.folder = folder
+    def __init__(self, path: Path | None, limits: Limits) -> None:
+        self.path = path
         self.limits = limits
         self._files: dict[Path, np.ndarray] = {}
         self._total = 0
@@ -98,12 +99,11 @@ class Weights:
     def _external(self, name: str, proto: onnx.TensorProto, size: int | None) -> np.ndarray:
         fields = {entry.key: text(entry.value) for entry in proto.external_data}
         location = fields.get("location", "")
-        if self.folder is None:
+        if self.path is None:
             raise UnsupportedError(f"{name} is stored in the file {location!r}: load the model by its path, not bytes")
-        folder = Path(self.folder).resolve()
-        path = (folder / location).resolve()
-        inside = path.is_relative_to(folder) and not Path(location).is_absolute()
-        expect(inside, f"the external data of {name} inside the model's folder, links included", repr(location))
+        found = external_path(str(self.path), location)
+        expect(found, f"the external data of {name} inside the model's folder, links included", repr(location))
+        path = Path(found or "")
         expect(path.is_file(), f"the external data of {name} in the file {location!r}", "no such file")
         if path not in self._files:  # once for all its tensors, so that overlapping ones cannot multiply the memory
             self._files[path] = np.fromfile(path, np.uint8)

@@ -13,7 +13,7 @@ from armlet.options import Limits
 _SCHEMA_VERSION = 3
 
 
-def read(data: Any, folder: Path | None, limits: Limits, signature: str | None = None) -> Graph:
+def read(data: Any, path: Path | None, limits: Limits, signature: str | None = None) -> Graph:
     """The first subgraph under its tensors' names or, given a `signature`, that one under the signature's names.
 
     Weights are views of `data`, which is any buffer. The graph's metadata holds:

@@ -132,6 +132,21 @@ def test_external_data_stays_inside_the_folder(folder, location):
         armlet.load(with_external_weights(folder, location=location.format(parent=folder.parent)), ["ref"])
 
 
+def test_a_linked_model_reads_data_beside_its_target_and_nowhere_else(folder):
+    """Hugging Face's cache has this layout."""
+    blob = with_external_weights(folder, location="model.data", offset=3)
+    snapshot = folder.parent / "snapshot"
+    snapshot.mkdir()
+    (snapshot / "model.onnx").symlink_to(blob)
+    (snapshot / "model.data").symlink_to(folder / "data" / "weights")
+    for _ in ("read", "cached"):
+        np.testing.assert_array_equal(armlet.load(snapshot / "model.onnx", ["ref"]).run(X)["y"], X + WEIGHTS)
+    (folder / "data" / "weights").rename(folder.parent / "moved")
+    (folder / "data" / "weights").symlink_to(folder.parent / "moved")
+    with pytest.raises(ModelError, match="inside the model's folder"):
+        armlet.load(snapshot / "model.onnx", ["ref"])
+
+
 @pytest.mark.parametrize(
     "fields",
     [{"offset": 8}, {"offset": -1}, {"offset": "x"}, {"length": 8}, {"location": "data"}, {"location": "missing"}],
