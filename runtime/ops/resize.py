@@ -45,6 +45,17 @@ def _tflite(offset: float, corners: bool) -> Callable[[np.ndarray, _Axis], np.nd
     return position
 
 
+def _tflite_fixed_point(half_pixel: bool, corners: bool) -> Callable[[np.ndarray, _Axis], np.ndarray]:
+    """LiteRT's kernel for signed integers holds its stride in ten fractional bits, so positions drift along an axis."""
+
+    def position(i: np.ndarray, a: _Axis) -> np.ndarray:
+        inset = corners and a.output > 1
+        stride = (1024 * (a.size - inset) + (a.output - inset) // 2) // (a.output - inset)
+        return (i * stride + (stride // 2 - 512) * half_pixel) / 1024
+
+    return position
+
+
 # Where output cell i lies in the input. TFLite picks its nearest cell in float32, and the rounding shows.
 COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
     "half_pixel": _half_pixel,
@@ -58,6 +69,9 @@ COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
     "tflite_half_pixel": _tflite(0.5, False),
     "tflite_align_corners": _tflite(0, True),
     "tflite_align_corners_half_pixel": _tflite(0.5, True),
+    "tflite_fixed_point_asymmetric": _tflite_fixed_point(False, False),
+    "tflite_fixed_point_half_pixel": _tflite_fixed_point(True, False),
+    "tflite_fixed_point_align_corners": _tflite_fixed_point(False, True),
 }
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),

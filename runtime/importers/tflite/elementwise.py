@@ -9,7 +9,7 @@ import numpy as np
 from armlet import ops
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.importers.tflite import signal
+from armlet.importers.tflite import fixed_point, signal
 from armlet.importers.tflite.table import converts, family, fused
 from armlet.tensor import Quantization, TensorInfo
 from armlet.tracer import Tracer
@@ -24,6 +24,14 @@ def _same_names(names: str) -> dict[str, str]:
 
 def _unary(function: str, net: Tracer, x: Tensor) -> Tensor:
     return net.elementwise(function, x, like=net.like[0])
+
+
+def _curve(function: str, net: Tracer, x: Tensor) -> Tensor:
+    if fixed_point.applies(x, net.like[0]):
+        return fixed_point.curve(net, function, x, net.like[0])
+    if function == "log" and x.quantization:
+        x = net.relu(x)  # below zero LiteRT gives the lowest output, as it does at zero
+    return _unary(function, net, x)
 
 
 def _bounded(bounds: tuple[float, float], net: Tracer, x: Tensor) -> Tensor:
@@ -62,8 +70,9 @@ def _lands_on_halves(function: str, a: TensorInfo, b: TensorInfo, output: Tensor
     return exact and any(ratio.denominator % 2 == 0 for ratio in simple)
 
 
-family(_unary, _same_names("ABS CEIL COS EXP FLOOR HARD_SWISH LOG NEG RELU ROUND RSQRT SIGN SIN SQRT SQUARE TANH"))
-family(_unary, {"LOGISTIC": "sigmoid", "LOGICAL_NOT": "not"})
+family(_unary, _same_names("ABS CEIL COS FLOOR HARD_SWISH NEG RELU ROUND SIGN SIN SQRT SQUARE"))
+family(_unary, {"LOGICAL_NOT": "not"})
+family(_curve, _same_names("EXP LOG RSQRT TANH") | {"LOGISTIC": "sigmoid"})
 family(_bounded, {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)})
 family(_binary, _same_names("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"))
 family(_binary, _same_names("ATAN2 FLOOR_DIV MAXIMUM MINIMUM POW PRELU SQUARED_DIFFERENCE"))
@@ -91,7 +100,7 @@ def leaky_relu(net: Tracer, x: Tensor, *, alpha: float = 0.0) -> Tensor:
 
 @converts("GELU")
 def gelu(net: Tracer, x: Tensor, *, approximate: bool = False) -> Tensor:
-    return _unary("gelu_tanh" if approximate else "gelu", net, x)
+    return _curve("gelu_tanh" if approximate else "gelu", net, x)
 
 
 @converts("ADD_N", linear=True)

@@ -4,6 +4,7 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Tensor
+from armlet.importers.tflite import fixed_point
 from armlet.importers.tflite.table import converts, family, fused, integer, integers
 from armlet.tensor import normalize_axis
 from armlet.tracer import Tracer
@@ -26,6 +27,8 @@ family(_arg_extreme, {"ARG_MAX": "max", "ARG_MIN": "min"}, ignores="output_type"
 
 @converts("SOFTMAX")
 def softmax(net: Tracer, x: Tensor, *, beta: float = 0.0) -> Tensor:
+    if fixed_point.applies(x, net.like[0]) and x.info.size:
+        return fixed_point.softmax(net, x, beta, net.like[0])
     return net.softmax(x, beta=beta, like=net.like[0])
 
 

@@ -1,5 +1,6 @@
 """Convolution, matrix multiplication, pooling and resizing."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -227,7 +228,10 @@ def _resize(
     mode: str, net: Tracer, x: Tensor, size: Tensor, *, align_corners: bool = False, half_pixel_centers: bool = False
 ) -> Tensor:
     require_rank(x, "an input", 4)
-    return net.layer(ops.Resize.tflite(integers(net, size, "the size", 2), mode, align_corners, half_pixel_centers), x)
+    op = ops.Resize.tflite(integers(net, size, "the size", 2), mode, align_corners, half_pixel_centers)
+    if mode == "linear" and x.dtype.kind == "i":
+        op = dataclasses.replace(op, coordinates=f"tflite_fixed_point_{op.coordinates}")
+    return net.layer(op, x)
 
 
 family(_resize, {"RESIZE_BILINEAR": "linear", "RESIZE_NEAREST_NEIGHBOR": "nearest"})

@@ -41,21 +41,29 @@ def test_matches_litert(case, backend):
     assert_matches_litert(data, [feed] * calls, backends, **case.tolerances)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.tolerances.get("steps", 1) > 1], ids=str)
-def test_16_bit_curves_are_within_a_step_of_the_float_kernel(case):
-    (x,), (y,), _ = case.parts()
-    data, feed = single_operator(case.operator, [Input(x.value * np.float32(x.quantization[0]))], [Output()])
-    (exact,) = litert(data)(feed)
-    np.testing.assert_allclose(run(*case.model())[0], exact / y.quantization[0], rtol=0, atol=1)
+@pytest.mark.parametrize("scale", [1e-5, 1.3e-4, 2**-12, 7e-4])
+@pytest.mark.parametrize(
+    ("name", "lowest", "output_scale"),
+    [
+        ("EXP", -32768, 3e-3),
+        ("LOG", -32768, 2e-4),
+        ("RSQRT", 0, 3e-4),
+        ("TANH", -32768, 2**-15),
+        ("LOGISTIC", -32768, 2**-15),
+    ],
+)
+def test_16_bit_curves_match_litert_at_every_input(name, lowest, output_scale, scale):
+    x = Input(np.arange(lowest, 32768).astype(np.int16), (scale, 0))
+    data, feed = single_operator(name, [x], [Output(np.int16, (output_scale, 0))])
+    assert_matches_litert(data, [feed])
 
 
-@pytest.mark.parametrize("dtype", ["int8", "int16"])
-def test_signed_resizing_at_awkward_sizes_is_within_a_step_of_the_float_kernel(dtype):
-    maker = Maker(dtype, 0)
-    x = maker.x(1, 4, 7, 3)
-    data, feed = single_operator("RESIZE_BILINEAR", [Input(x.value.astype(np.float32)), [14, 19]], [Output()])
-    (got,) = run(*single_operator("RESIZE_BILINEAR", [x, [14, 19]], [maker.y()]))
-    np.testing.assert_allclose(got, litert(data)(feed)[0], rtol=0, atol=1)
+@each_backend
+@pytest.mark.parametrize(("classes", "scale"), [(1, 1e-3), (12, 1e-5), (12, 1e-3), (1000, 3e-4)])
+def test_16_bit_softmax_matches_litert(classes, scale, backend):
+    x = Input(np.random.default_rng(0).integers(-32768, 32768, (50, classes), np.int16), (scale, 0))
+    data, feed = single_operator("SOFTMAX", [x], [Output(np.int16, (2**-15, 0))], beta=0.9)
+    assert_matches_litert(data, [feed], [backend])
 
 
 def test_a_backward_slice_with_an_offset_reaches_the_first_element():

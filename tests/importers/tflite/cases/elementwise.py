@@ -15,12 +15,6 @@ from tests.importers.tflite.cases.maker import (
 from tests.importers.tflite.writer import Input, Output
 
 
-# LiteRT's 16-bit curves interpolate in a table of 512 entries, so it is they that stray by more than a step.
-def curve(operators, dtypes, build, int16_steps, label=""):
-    for dtype in dtypes.split():
-        case(operators, dtype, build, label, steps=int16_steps if dtype == "int16" else 1)
-
-
 def unary(low, high, x_low=-3.0, x_high=4.0, **options):
     return lambda m: ([m.x(2, 3, 17, low=x_low, high=x_high)], m.y(low, high), options)
 
@@ -36,15 +30,16 @@ case("RELU RELU6", ALL, unary(0, 6.5, x_high=8))
 case("RELU_N1_TO_1 RELU_0_TO_1", BYTES, unary(-1.1, 1.2))
 case("HARD_SWISH", BYTES, unary(-0.5, 4))
 case("ELU", "float32 int8", unary(-1, 4))
-case("GELU", BYTES, unary(-0.2, 4, approximate=False))
-case("GELU", BYTES, unary(-0.2, 4, approximate=True), "tanh")
+case("GELU", ALL, unary(-0.2, 4, approximate=False))
+case("GELU", ALL, unary(-0.2, 4, approximate=True), "tanh")
 case("LEAKY_RELU", ALL, unary(-1, 4.2, alpha=0.3))
-curve("EXP", SIGNED, unary(0, 8, x_low=-2, x_high=2), 2)
-curve("LOG", SIGNED, unary(-1, 1.5, x_low=0.5), 4)
-curve("RSQRT", SIGNED, unary(0, 1.5, x_low=0.5), 3)
+case("EXP", SIGNED, unary(0, 8, x_low=-2, x_high=2))
+case("LOG", SIGNED, unary(-1, 1.5, x_low=0.5))
+case("LOG", "int8 int16", unary(-3, 1.5), "below-zero")
+case("RSQRT", SIGNED, unary(0, 1.5, x_low=0.5))
 case("SQRT", SIGNED, unary(0, 2, x_low=0.1))
 case("LOGISTIC", ALL, lambda m: ([m.x(5, 17)], m.fixed((1 / 256, -128), (1 / 256, 0), (2**-15, 0))))
-curve("TANH", ALL, lambda m: ([m.x(5, 17)], m.fixed((1 / 128, 0), (1 / 128, 128), (2**-15, 0))), 2)
+case("TANH", ALL, lambda m: ([m.x(5, 17)], m.fixed((1 / 128, 0), (1 / 128, 128), (2**-15, 0))))
 case("LOGICAL_NOT", "bool", unary(0, 1))
 case("LOGICAL_AND LOGICAL_OR", "bool", binary(0, 1))
 case("ADD SUB", f"{MOVABLE} int64", binary(-5.2, 6.3))
@@ -59,16 +54,17 @@ case(
     steps=0,
 )
 case("SUB DIV", FLOAT, lambda m: ([m.c(1), m.x(1, 2, low=1)], m.y()), "constant-first")
-case("DIV", "float32 uint8 int8 int32", binary(-3, 4, 1, 3))
+case("DIV", MOVABLE, binary(-3, 4, 1, 3))
 case("FLOOR_DIV FLOOR_MOD", "float32 int32", binary(-3, 4, -3.5, -1))
 case("POW", "float32 int32", lambda m: ([m.x(3, 5, low=0.5), m.x(5, low=0)], m.y()))
 case("ATAN2", FLOAT, lambda m: ([m.x(3, 5), m.x(3, 5)], m.y()))
 case("SQUARED_DIFFERENCE", "float32 int8 int32", binary(0, 36))
 case("MAXIMUM MINIMUM", MOVABLE, binary(-3, 4, -3, 4))
+case("PRELU", "int16", lambda m: ([m.x(1, 2, 3, 5), m.weights(1, 1, 5)], m.y()))
 case("PRELU", BYTES, lambda m: ([m.x(1, 2, 3, 5), m.c(1, 1, 5, low=-0.4, high=0.5)], m.y()))
 case(
     "EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL",
-    f"{BYTES} int32",
+    MOVABLE,
     lambda m: ([m.x(9, 17), m.x(17)], Output(bool)),
 )
 case("LESS", "int8 uint8", lambda m: ([m.x(9, 17), m.x(17, low=-1.3, high=2.1)], Output(bool)), "two-scales")

@@ -75,7 +75,5 @@ for label in ("", "align_corners", "half_pixel_centers"):
     options = {"align_corners": False} | ({label: True} if label else {})
     resize = lambda m, o=options: ([m.x(1, 4, 7, 3), [9, 5]], m.y(), o)  # noqa: E731
     case("RESIZE_NEAREST_NEIGHBOR", ALL, resize, label)
-    case("RESIZE_BILINEAR", "float32 uint8", resize, label)
-    # LiteRT's signed kernels hold positions in ten fractional bits, which are exact only at such sizes.
-    size = [7, 13] if label == "align_corners" else [8, 14]
-    case("RESIZE_BILINEAR", "int8 int16", lambda m, o=options, s=size: ([m.x(1, 4, 7, 3), s], m.y(), o), label)
+    case("RESIZE_BILINEAR", ALL, resize, label)
+    case("RESIZE_BILINEAR", SIGNED, lambda m, o=options: ([m.x(1, 4, 7, 3), [14, 19]], m.y(), o), f"{label}-awkward")
