@@ -14,6 +14,9 @@ from armlet.importers.onnx.table import converts
 from armlet.tensor import broadcast_shapes, normalize_axes, normalize_axis
 from armlet.tracer import Tracer
 
+# To ONNX Runtime these mean the far end even going backwards, where the standard would take nothing.
+_OPEN_ENDS = (2**31 - 1, 2**63 - 1)
+
 
 @converts("Identity", "OptionalGetElement")
 def identity(net: Tracer, x: Tensor) -> Tensor:
@@ -154,7 +157,9 @@ def _slice(net: Tracer, x: Tensor, starts: Ints, ends: Ints, axes: Ints | None, 
     index = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # Going backwards from before the first element, ONNX starts at the first where NumPy takes nothing.
-        index[axis] = _bounded(range(x.shape[axis])[max(start, -x.shape[axis]) : end : step])
+        index[axis] = _bounded(
+            range(x.shape[axis])[max(start, -x.shape[axis]) : None if end in _OPEN_ENDS else end : step]
+        )
     return net.index(x, *index)
 
 

@@ -25,6 +25,7 @@ OPSET_DIFFERENCES = [
     case("Clip", i64(-BIGGEST, 5, BIGGEST), np.int64(0), np.int64(BIGGEST - 1), opset=13),
     case("Slice", X, opset=9, starts=[1, -4], ends=[BIGGEST, -1], axes=[1, 3]),
     case("Slice", X, i64(-100, 9), i64(-200, -BIGGEST), i64(2, -1), i64(-1, -2), opset=10),
+    case("Slice", X, i64(-1, 3), i64(BIGGEST, 2**31 - 1), i64(2, 3), i64(-1, -2), opset=13),
     case("Pad", X, opset=7, pads=[0, 0, 1, 2, 0, 0, -1, 1], value=2.0),
     case("Pad", X, i64(0, 0, -1, 2, 0, 0, 2, -2), opset=11, mode="reflect"),
     case("Pad", X, i64(2, 1), None, i64(-2), opset=19, mode="wrap"),
