@@ -40,6 +40,12 @@ def _probe() -> tuple[str, list[str]]:
 
     info = cpuinfo.get_cpu_info()
     features = list(info.get("flags", ()))
+    if HOST_ARCH == "x86_64":
+        from llvmlite import binding
+
+        # cpuinfo adds what the CPUID instruction claims. LLVM also asks whether the system saves the wide registers.
+        usable = binding.get_host_cpu_features()
+        features = [flag for flag in features if usable.get(flag.replace("_", ""), True)]
     if sys.platform == "darwin" and HOST_ARCH == "aarch64":
         features.append("asimddp")  # cpuinfo lists no flags on Apple Silicon, all of which has it
     return info.get("brand_raw") or HOST_ARCH, features

@@ -59,7 +59,8 @@ class Target(NamedTuple):
         return "uint8" if self.family == "x86" else "int8"
 
 
-_AVX2 = frozenset({"avx2", "fma", "f16c", "bmi1", "bmi2"})
+# x86-64-v3 lets LLVM use all of these, and a hypervisor can hide any one. Linux calls lzcnt "abm".
+_AVX2 = frozenset({"avx", "avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe", "popcnt"})
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl", "avx512_vnni"}
 _DOTPROD = frozenset({"asimddp"})
 
@@ -87,8 +88,8 @@ ALIASES = {
         "raspberry-pi-zero-2 imx8m rk3399 jetson-nano graviton graviton1",
         "neon-dotprod": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-x1 neoverse-n1 raspberry-pi-5 "
         "rk3566 rk3568 rk3588 imx93 jetson-orin graviton2",
-        "neon-i8mm": "cortex-a510 cortex-a520 cortex-a710 cortex-a720 neoverse-n2 neoverse-v1 neoverse-v2 "
-        "graviton3 graviton4",
+        "neon-i8mm": "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 cortex-x2 cortex-x3 "
+        "cortex-x4 neoverse-n2 neoverse-v1 neoverse-v2 graviton3 graviton4",
     }.items()
     for alias in aliases.split()
 }

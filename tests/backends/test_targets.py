@@ -10,6 +10,9 @@ from armlet.backends.neon import detection, report
 from armlet.backends.neon.detection import Host
 from armlet.backends.neon.targets import TARGETS, find_target
 
+HASWELL = "popcnt movbe abm avx avx2 fma f16c bmi1 bmi2"
+SKYLAKE = f"{HASWELL} avx512f avx512bw avx512cd avx512dq avx512vl"
+
 
 def convolution(dtype, groups=1, window=1):
     net, rng = Network(), np.random.default_rng(0)
@@ -64,7 +67,10 @@ def test_a_core_gets_no_instruction_that_it_lacks(core, absent):
         ("aarch64", "fp asimd asimddp", "neon-dotprod"),
         ("aarch64", "fp asimd asimddp i8mm sve2", "neon-i8mm"),
         ("x86_64", "sse2 avx", "portable"),
-        ("x86_64", "avx2 fma f16c bmi1 bmi2 avx512f avx512bw avx512cd avx512dq avx512vl", "avx2"),
+        ("x86_64", HASWELL.replace("abm", ""), "portable"),
+        ("x86_64", SKYLAKE, "avx2"),
+        ("x86_64", f"{HASWELL} avx_vnni", "avx2-vnni"),
+        ("x86_64", f"{SKYLAKE} avx512_vnni", "avx512-vnni"),
         ("riscv64", "", "portable"),
     ],
 )
@@ -72,6 +78,13 @@ def test_flags_choose_the_target(monkeypatch, arch, flags, name):
     monkeypatch.setattr(detection, "HOST_ARCH", arch)
     monkeypatch.setattr("armlet.backends.neon.targets.HOST_ARCH", arch)
     assert Host("cpu", frozenset(flags.split())).target.name == name
+
+
+def test_registers_that_the_system_does_not_save_are_not_used(monkeypatch):
+    monkeypatch.setattr(detection, "HOST_ARCH", "x86_64")
+    monkeypatch.setattr("cpuinfo.get_cpu_info", lambda: {"flags": ["sse2", "avx2", "avx512_vnni"]})
+    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"avx2": False, "avx512vnni": False})
+    assert detection._probe()[1] == ["sse2"]
 
 
 @pytest.mark.aarch64
