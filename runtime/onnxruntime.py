@@ -10,9 +10,12 @@ from typing import Any
 
 import numpy as np
 
+import armlet
 from armlet.errors import InputError, ModelError
 from armlet.loader import load
 from armlet.tensor import TensorInfo
+
+__version__ = armlet.__version__
 
 _PROVIDER = "CPUExecutionProvider"
 _TYPE_NAMES = {"float32": "float", "float64": "double"}
@@ -37,7 +40,7 @@ class ExecutionMode(enum.IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """The thread count and ORT_DISABLE_ALL take effect. The others tune machinery that armlet does not have."""
+    """The thread count, sizes of open axes and ORT_DISABLE_ALL take effect. The rest tune what armlet lacks."""
 
     intra_op_num_threads: int = 0
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
@@ -51,7 +54,13 @@ class SessionOptions:
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""
+    optimized_model_filepath: str = ""
+    profile_file_prefix: str = "onnxruntime_profile_"
     _entries: dict[str, str] = field(default_factory=dict)
+    _axis_sizes: dict[Any, int] = field(default_factory=dict)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self._axis_sizes[name] = size
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -89,6 +98,9 @@ def get_available_providers() -> list[str]:
     return [_PROVIDER]
 
 
+get_all_providers = get_available_providers
+
+
 def get_device() -> str:
     return "CPU"
 
@@ -109,11 +121,16 @@ class InferenceSession:
         **_tuning: Any,
     ) -> None:
         self._options = sess_options or SessionOptions()
+        if not isinstance(self._options, SessionOptions):
+            raise InvalidArgument(f"expected armlet.onnxruntime's SessionOptions, got {type(sess_options).__name__}")
         self.model = load(
             path_or_bytes,
             threads=self._options.intra_op_num_threads or None,
             optimize=self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
         )
+        sizes = self._options._axis_sizes
+        if fixed := [x for x in self.model.inputs if not sizes.keys().isdisjoint(x.signature)]:
+            self.model = self.model.with_shapes({x.name: [sizes.get(n, n) for n in x.signature] for x in fixed})
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None

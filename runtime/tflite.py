@@ -61,6 +61,10 @@ def _as_interpreter_error() -> Iterator[None]:
         raise InterpreterError(str(error)) from error
 
 
+def _other_subgraph(index: int) -> InterpreterError:
+    return InterpreterError(f"expected subgraph 0, got {index!r}; get_signature_runner reaches the others")
+
+
 def _by_index(network: Graph, tensors: Iterable[Tensor]) -> dict[int, Tensor]:
     """The tensors under their numbers in the file, which only a name that no other has can tell."""
     metadata: dict[str, Any] = network.metadata
@@ -99,6 +103,8 @@ class Interpreter:
             raise TypeError(f"Interpreter() got an unexpected keyword argument {unknown[0]!r}")
         is_plain = experimental_op_resolver_type.name == "BUILTIN_REF"
         (chosen, *_) = experimental_delegates or [Delegate(("ref",) if is_plain else ("neon", "ref"), None)]
+        if not isinstance(chosen, Delegate):
+            raise InterpreterError(f"expected a delegate from armlet.tflite.load_delegate, got {chosen!r}")
         self._source = source
         self._settings = Delegate(chosen.backends, chosen.threads or (None if num_threads == -1 else num_threads))
         self._preserves_all = experimental_preserve_all_tensors
@@ -176,8 +182,10 @@ class Interpreter:
         except ArmletError as error:
             raise InterpreterError(str(error)) from error
 
-    def get_tensor(self, tensor_index: int) -> np.ndarray:
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> np.ndarray:
         """A copy of an input, an output, a constant or, with `experimental_preserve_all_tensors`, any other."""
+        if subgraph_index:
+            raise _other_subgraph(subgraph_index)
         return self._array(tensor_index).copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
@@ -218,8 +226,10 @@ class Interpreter:
     def get_output_details(self) -> list[Details]:
         return [self._details(index) for index in self._outputs.values()]
 
-    def get_tensor_details(self) -> list[Details]:
+    def get_tensor_details(self, subgraph_index: int = 0) -> list[Details]:
         """Unless they are preserved, tensors inside the model keep the shapes that the file gives them."""
+        if subgraph_index:
+            raise _other_subgraph(subgraph_index)
         return [self._details(index) for index in range(len(self._tensors))]
 
     def _details(self, index: int) -> Details:

@@ -138,7 +138,7 @@ def test_weights_and_preserved_tensors_can_be_read(name):
         interpreter.set_tensor(entry["index"], noise(entry["shape"], entry["dtype"]))
         interpreter.invoke()
         yield interpreter.get_output_details()
-        yield [Result(interpreter.get_tensor(x["index"])) for x in interpreter.get_tensor_details()]
+        yield [Result(interpreter.get_tensor(x["index"], 0)) for x in interpreter.get_tensor_details(0)]
 
     check(script, litert)
 
@@ -228,6 +228,23 @@ def session_script(ort, source, feed):
 
 def test_session_on_bytes(classifier):
     check(session_script, onnxruntime, classifier.read_bytes(), {"x": noise((5, 4), np.float32)})
+
+
+def test_an_open_axis_can_be_fixed_by_name(classifier):
+    def script(ort):
+        options = ort.SessionOptions()
+        options.add_free_dimension_override_by_name("batch", 5)
+        session = ort.InferenceSession(classifier, options)
+        yield [x.shape for x in (*session.get_inputs(), *session.get_outputs())]
+        yield Result(session.run(None, {"x": noise((5, 4), np.float32)})[0])
+        raises(Exception, session.run, None, {"x": noise((4, 4), np.float32)})
+
+    check(script, onnxruntime)
+
+
+def test_objects_of_the_real_runtimes_are_refused(classifier):
+    raises(ArmletError, armlet.onnxruntime.InferenceSession, classifier, onnxruntime.SessionOptions())
+    raises(ArmletError, armlet.tflite.Interpreter, classifier, experimental_delegates=[object()])
 
 
 def test_session_on_an_image_model():
