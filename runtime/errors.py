@@ -43,11 +43,11 @@ def expect(holds: object, expected: str, got: object) -> None:
 
 @contextmanager
 def in_layer(name: str, kind: str) -> Iterator[None]:
-    """Name the layer in any `ArmletError` raised inside, unless an inner layer is named already."""
+    """Name the layer in any `ArmletError` raised inside, unless an inner one is named or an option is at fault."""
     try:
         yield
     except ArmletError as error:
-        if error.layer is None:
+        if error.layer is None and not isinstance(error, OptionError):
             error.layer = name
             error.args = (f"layer {name!r} ({kind}): {error}",)
         raise

@@ -143,7 +143,7 @@ def _converted(array: np.ndarray, info: TensorInfo, typed: bool) -> np.ndarray:
     if given.kind not in "biufc":
         raise InputError(f"{problem}; pass numbers")
     if info.quantization and (typed or given.kind not in "iu"):
-        raise InputError(f"{problem}; {_quantization_advice(info)}")
+        raise InputError(f"{problem}; {_quantization_advice(info, given)}")
     if given.kind in "biu" and wanted.kind in "iu":
         bounds = np.iinfo(wanted)
         if array.size and not bounds.min <= int(array.min()) <= int(array.max()) <= bounds.max:
@@ -158,16 +158,18 @@ def _converted(array: np.ndarray, info: TensorInfo, typed: bool) -> np.ndarray:
         raise InputError(f"{problem} with values too large for {wanted}") from None
 
 
-def _quantization_advice(info: TensorInfo) -> str:
+def _quantization_advice(info: TensorInfo, given: np.dtype) -> str:
     assert info.quantization is not None
-    bounds = np.iinfo(info.dtype)
-    scale, zero = ("scales", "zero_points")
+    low, high = np.iinfo(info.dtype).min, np.iinfo(info.dtype).max
+    values, scaled = "real values", "np.rint(x / scales) + zero_points"
     if info.quantization.axis is None:
-        scale, zero = f"{info.scale:.9g}", str(info.zero_point)
-    return (
-        f"quantise real values with np.clip(np.rint(x / {scale}) + {zero}, {bounds.min}, {bounds.max})"
-        f".astype(np.{info.dtype})"
-    )
+        # The range shows whether pixels must be normalised first.
+        values += f" (from {(low - info.zero_point) * info.scale:.3g} to {(high - info.zero_point) * info.scale:.3g})"
+        scaled = f"np.rint(x / {info.scale:.9g}) {'-' if info.zero_point < 0 else '+'} {abs(info.zero_point)}"
+    advice = f"quantise {values} with np.clip({scaled}, {low}, {high}).astype(np.{info.dtype})"
+    if (given, info.dtype) == (np.uint8, np.int8):
+        return f"for pixels that span the range, pass (x.astype(int) - 128).astype(np.int8), or else {advice}"
+    return advice
 
 
 def _described(array: np.ndarray) -> str:

@@ -143,6 +143,10 @@ class Model(Locked):
             self._loaded = self._direct = self._stream_direct = None
             self._path = []
 
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{x.name!r}: {x}" for x in side) for side in (self.inputs, self.outputs))
+        return f"<armlet.Model {inputs} -> {outputs}>"
+
     def __enter__(self) -> Model:
         return self
 

@@ -36,7 +36,7 @@ def compile(
     `shapes` replaces the declared shapes of the inputs that it names. Where shapes stay open or depend on data, the
     file gets the plans that running each of `examples` needs. Any other is made when a call first needs it.
     """
-    destination = os.fsdecode(path)
+    destination = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else str(path)
     if not destination.endswith(COMPILED_SUFFIX):
         raise OptionError(f"expected a file name that ends in {COMPILED_SUFFIX}, got {destination!r}")
     options = Options(backend_order(backends), target=target, limits=limits or Limits())

@@ -1,4 +1,6 @@
 import array
+import platform
+import re
 
 import numpy as np
 import pytest
@@ -61,7 +63,7 @@ def test_integers_are_converted_if_they_fit():
 @pytest.mark.parametrize(
     ("info", "given", "message"),
     [
-        (((2,), np.int8, armlet.Quantization(0.5, -3)), np.float32([1, 2]), r"np.rint\(x / 0.5\) \+ -3, -128, 127"),
+        (((2,), np.int8, armlet.Quantization(0.5, -3)), np.float32([1, 2]), r"np.rint\(x / 0.5\) - 3, -128, 127"),
         (((2,), np.int8, armlet.Quantization(0.5, -3)), np.uint8([1, 2]), "quantise"),
         (((2,), np.int8, armlet.Quantization(0.5, -3)), [0.5, 1], "quantise"),
         (((2,),), np.uint8([1, 2]), "scaled as the model was trained"),
@@ -175,3 +177,20 @@ def test_every_output_is_an_array_of_its_own(backends):
             result[...] = 0
     with pytest.raises(armlet.InputError, match="overlap"):
         model.run(given, {"a": results["a"], "b": results["a"]})
+
+
+def test_the_advice_for_a_quantised_input_gives_the_right_integers():
+    net = armlet.Network()
+    net.output("y", net.input("x", (3,), np.int8, armlet.Quantization(1 / 255, -128)))
+    model = armlet.load(net, "ref")
+    for x, pattern in ((np.uint8([0, 51, 255]), r"pass (.*), or else"), (np.array([0, 0.2, 1]), r"0 to 1\) with (.*)")):
+        with pytest.raises(armlet.InputError) as refusal:
+            model.run(x)
+        advised = eval(re.search(pattern, str(refusal.value))[1], {"np": np, "x": x})
+        assert model.run(advised)["y"].tolist() == [-128, -77, 127]
+
+
+def test_a_target_that_this_cpu_lacks_is_not_blamed_on_a_layer():
+    foreign = "avx2" if platform.machine() in ("aarch64", "arm64") else "neon"
+    with pytest.raises(armlet.OptionError, match=r"^this CPU"):
+        armlet.load(dense()[0], target=foreign)

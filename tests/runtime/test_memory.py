@@ -4,6 +4,7 @@ import itertools
 import sys
 import tracemalloc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -234,3 +235,12 @@ def test_loading_grows_linearly_with_the_layers(backend, fewest):
 
     cost(20)
     assert max(np.divide(cost(10 * fewest), cost(fewest))) < 12
+
+
+def test_plans_may_lose_their_working_memory_while_other_threads_use_them(monkeypatch, backends):
+    monkeypatch.setattr(executable, "IDLE_ARENA_BYTES", -1)
+    net, meaning = dense(rows=None)
+    model, feeds = armlet.load(net, backends), [integers(1 + n % 4, 8, seed=n) for n in range(600)]
+    with ThreadPoolExecutor(8) as pool:
+        for x, result in zip(feeds, pool.map(model.run, feeds), strict=True):
+            assert np.array_equal(result["y"], meaning(x))

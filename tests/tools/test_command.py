@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -83,6 +84,11 @@ def test_errors_are_one_line_with_a_code(armlet_command, classifier, monkeypatch
     (classifier.parent / "labels.txt").write_text("cat\ndog\n")
     (line,) = armlet_command(*arguments.split(), code=code).splitlines()
     assert line.startswith("Error: ") and any(part in line for part in message.split("|"))
+
+
+def test_an_interrupt_is_not_taken_for_a_divergence(armlet_command, classifier, monkeypatch):
+    monkeypatch.setattr(armlet.Model, "__init__", Mock(side_effect=KeyboardInterrupt))
+    armlet_command("compare", classifier, code=130)
 
 
 def test_inspect_counts_and_places(armlet_command, classifier):

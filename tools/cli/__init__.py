@@ -17,6 +17,7 @@ from armlet.tools.cli.run import run
 from armlet.tools.text import printable
 
 _EXIT_CODES = {click.UsageError: 2, OptionError: 2, UnsupportedError: 4, InputError: 5, ArmletError: 3, OSError: 6}
+_INTERRUPTED = 130
 
 
 @contextmanager
@@ -25,6 +26,8 @@ def _short_errors() -> Iterator[None]:
         yield
     except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
         raise
+    except KeyboardInterrupt:  # click would exit with 1, which means that a comparison diverged
+        raise click.exceptions.Exit(_INTERRUPTED) from None
     except (click.UsageError, ArmletError, OSError) as error:
         message = error.format_message() if isinstance(error, click.UsageError) else str(error)
         lines = message.split("\n") if isinstance(error, UnsupportedError) else [message]  # it lists operators
