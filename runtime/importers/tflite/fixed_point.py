@@ -37,8 +37,8 @@ def _round(x: np.ndarray) -> np.ndarray:
 def _interpolated(curve: Curve, scale: float, zero_point: int, output_scale: float) -> np.ndarray:
     """The result for each input, from the lowest up: straight segments, each moved by half the error at its middle."""
     with np.errstate(all="ignore"):
-        first, last = np.float32(scale) * (np.float32([_LOW, _HIGH]) - zero_point)
-        lowest, highest = np.float32(output_scale) * np.float32([_LOW, _HIGH])
+        limits = np.array([_LOW, _HIGH], np.float32)
+        (first, last), (lowest, highest) = (limits - zero_point) * scale, limits * output_scale
         width, gain = (last - first) / _SEGMENTS, (_SPAN + 1) / (highest - lowest)
         places = first + np.arange(_SEGMENTS + 1, dtype=np.float32) * width
         ends, middles = (
