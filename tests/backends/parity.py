@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import dataclasses
 import mmap
+import os
 import sys
 from unittest import mock
 
@@ -14,11 +15,20 @@ import numpy as np
 
 from armlet import Options, QueueDescriptor, TensorHandle, WorkingMemory, get_backend
 from armlet.backends.neon import workloads
+from armlet.backends.neon.detection import host
 from armlet.backends.neon.launch import job, schedule
+from armlet.backends.neon.targets import TARGETS
 from tests.backends.cases import CASES, Draw
+
+EMULATED = "QEMU_CPU" in os.environ
 
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def runnable_targets():
+    """Compiling under emulation is slow, and CI emulates one core for each Arm target."""
+    return [host().target.name] if EMULATED else [name for name, target in TARGETS.items() if host().runs(target)]
 
 
 def guarded_bytes(nbytes, at_end=True):

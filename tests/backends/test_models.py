@@ -14,8 +14,8 @@ DIGESTS = {
 }
 
 
-def digest(name, **options):
-    model, rng, hasher = armlet.load(shared_file(name), **options), np.random.default_rng(0), hashlib.sha256()
+def digest(path, **options):
+    model, rng, hasher = armlet.load(path, **options), np.random.default_rng(0), hashlib.sha256()
     (info,) = model.inputs
     for spread in (128, 64, 32, 16, 8, 4):
         x = rng.integers(-spread, spread, info.shape) + (info.zero_point if spread < 32 else 0)
@@ -26,6 +26,6 @@ def digest(name, **options):
 @pytest.mark.aarch64
 @pytest.mark.parametrize("name", DIGESTS)
 def test_integer_models_give_the_same_bytes_everywhere(name):
-    assert digest(name, backends=["ref"]) == DIGESTS[name]
+    assert digest(shared_file(name), backends=["ref"]) == DIGESTS[name]
     for threads in (1, 2):
-        assert digest(name, backends=["neon"], threads=threads) == DIGESTS[name]
+        assert digest(shared_file(name), backends=["neon"], threads=threads) == DIGESTS[name]

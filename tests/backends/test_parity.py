@@ -1,5 +1,3 @@
-import os
-
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
@@ -8,21 +6,16 @@ from hypothesis import strategies as st
 from armlet.backends.neon.detection import host
 from armlet.backends.neon.kernels.base import KERNELS
 from armlet.backends.neon.lowering.table import load_families
-from armlet.backends.neon.targets import TARGETS
 from tests.backends.cases import CASES
-from tests.backends.parity import check
+from tests.backends.parity import EMULATED, check, runnable_targets
 
 load_families()
 
-# Compiling under emulation is slow, and CI emulates one core for each Arm target.
-OWN_EXAMPLES, OTHER_EXAMPLES = (3, 0) if "QEMU_CPU" in os.environ else (20, 5)
-RUNNABLE = [
-    name for name, target in TARGETS.items() if host().runs(target) and (OTHER_EXAMPLES or target == host().target)
-]
+OWN_EXAMPLES, OTHER_EXAMPLES = 3 if EMULATED else 20, 5
 
 
 @pytest.mark.aarch64
-@pytest.mark.parametrize("target", RUNNABLE)
+@pytest.mark.parametrize("target", runnable_targets())
 @pytest.mark.parametrize("kernel", sorted(kernel.__name__ for kernel in KERNELS if kernel.computes))
 def test_neon_matches_ref_between_guard_pages(kernel, target):
     assert kernel in CASES, "every kernel needs cases"

@@ -22,6 +22,10 @@ _MEMORY_PER_HELPER = 400 << 20
 compiled_count = 0
 """How many kernels this process has had to compile."""
 
+# A child forked in the middle of a kernel would inherit numba's and LLVM's locks, with no thread to release them.
+_compiling = threading.RLock()
+os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
+
 
 def symbol_of(unit: Unit) -> str:
     target = (unit.target.name, unit.target.arch, unit.target.system)
@@ -45,12 +49,20 @@ def compile_units(units: Iterable[Unit]) -> dict[Unit, Code]:
     if pending:
         with _progress(len(pending)) as advance:
             with _helpers(_helper_count(len(pending)), work):
-                from armlet.backends.neon.compiler.codegen import object_code
-
-                work(object_code)
+                try:
+                    work(_compile_here)
+                finally:
+                    pending.clear()  # after Ctrl-C or an error, the helpers stop too
             pending.extend(unit for unit in symbols if unit not in found)  # what a helper took and then died on
-            work(object_code)
+            work(_compile_here)
     return {unit: Code(symbol, found[unit]) for unit, symbol in symbols.items()}
+
+
+def _compile_here(unit: Unit, symbol: str) -> bytes:
+    with _compiling:
+        from armlet.backends.neon.compiler.codegen import object_code
+
+        return object_code(unit, symbol)
 
 
 def _drain(pending: deque[Unit]) -> Iterator[Unit]:

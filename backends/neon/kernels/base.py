@@ -29,8 +29,8 @@ class Kernel:
         KERNELS.append(cls)
 
     def build(self, target: Target) -> Callable[[Frame], int | None]:
-        """The function for numba to compile. It may use no arrays, call only staged functions, and close over only those
-        and integers.
+        """The function for numba to compile. It may use no arrays, call only staged functions, and close over only
+        those and integers.
         """
         raise NotImplementedError
 

@@ -65,7 +65,7 @@ class Gemm(Kernel):
     corrected: bool = False
     """The weights were shifted to fit a byte, so each output also gains `correction` times the sum of its inputs."""
     prefetching_tiles: int = 0
-    """This many of a panel's tiles each fetch a part of the next panel, for weights that start out far from the core."""
+    """This many of a panel's tiles each fetch a part of the next panel, for weights that start far from the core."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         short_rows, corrected = self.short_rows, self.corrected

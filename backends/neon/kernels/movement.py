@@ -90,7 +90,8 @@ class Gathering(Kernel):
                         given, extent = coordinate(f, at + axis), f.extents[axis]
                         index = given + extent if from_end and given < 0 else given
                         if index < 0 or index >= extent:
-                            f.status[0], f.status[1] = f.failure + axis, given
+                            if not f.status[0]:  # or else this index may only be what an earlier failure left
+                                f.status[0], f.status[1] = f.failure + axis, given
                             return
                         position = position * extent + index
                     copy(f, task, position)

@@ -59,7 +59,7 @@ class Job:
         _fill(self._words, fields)
 
     def bind(self, arrays: Sequence[np.ndarray]) -> None:
-        """The inputs and then the outputs, contiguous and as the program describes them. The caller keeps them alive."""
+        """The inputs and then the outputs, contiguous and as the program has them. The caller keeps them alive."""
         self.tensors[:] = [array.ctypes.data for array in arrays]
 
     def run(self) -> None:

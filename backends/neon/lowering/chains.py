@@ -61,7 +61,7 @@ def _saving(chain: Chain, target: Target) -> float:
     rows = [call.rows for call in chain.calls if call.rows]
     bands = -(-len(rows[-1].band.needs) // chain.band_rows)
     weights = sum(buffer.nbytes for call in chain.calls for buffer in call.buffers() if buffer.value is not None)
-    held, saving, upstream = weights, 0.0, 0
+    held, saving, upstream = float(weights), 0.0, 0
     for call, (producer, consumer) in zip(chain.calls, pairwise(rows), strict=False):
         passed, needs = producer.output.nbytes, consumer.band.needs[len(consumer.band.needs) // 2 :][:2]
         shared = max(int(needs[0, 1] - needs[-1, 0]), 0)  # by neighbouring bands

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -69,6 +70,8 @@ class Context:
     homes: dict[Tensor, View] = field(default_factory=dict)
     """Where a tensor should be written to save a copy: in an output, or in its part of a concatenation."""
     copies: dict[View, View] = field(default_factory=dict)
+    constants: dict[tuple[Any, ...], View] = field(default_factory=dict)
+    """The arrays that calls were given, by type, shape and checksum."""
     layers: tuple[Layer, ...] = ()
     """The layers that new calls stand for."""
     notes: dict[Layer, str] = field(default_factory=dict)
@@ -80,6 +83,13 @@ class Context:
             assert tensor.value is not None
             self.views[tensor] = View.of(tensor.value)
         return self.views[tensor]
+
+    def constant(self, array: np.ndarray) -> View:
+        """Equal arrays are kept once: an unrolled loop packs the same weights at every turn."""
+        view = View.of(array)
+        data = _bytes_of(view)
+        known = self.constants.setdefault((view.dtype, view.shape, view.strides, zlib.crc32(data.data)), view)
+        return known if known is view or np.array_equal(_bytes_of(known), data) else view
 
     def output(self, tensor: Tensor, suits: Callable[[View], bool] = lambda view: view.is_dense) -> View:
         """Where to write a tensor: its home, if the kernel can, or else a new buffer."""
@@ -117,9 +127,13 @@ class Context:
         rows: Rows | None = None,
         multiply_adds: int = 0,
     ) -> None:
-        members = {name: View.of(value) if isinstance(value, np.ndarray) else value for name, value in fields.items()}
+        members = {name: self.constant(x) if isinstance(x, np.ndarray) else x for name, x in fields.items()}
         if tasks:
             self.calls.append(Call(kernel, members, tasks, grain, int(cycles), self.layers, rows, multiply_adds))
+
+
+def _bytes_of(constant: View) -> np.ndarray:
+    return np.ravel(np.asarray(constant.buffer.value)).view(np.uint8)
 
 
 def linear_rows(output: View, source: View, tasks: int) -> Rows | None:

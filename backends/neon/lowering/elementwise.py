@@ -49,8 +49,9 @@ def _by_table(context: Context, layer: Layer, must: bool) -> Lazy | None:
 
 
 def _largest(info: TensorInfo) -> float:
-    """A bound on the real values of a tensor."""
-    return float(parameters(info)[0].max()) * 256.0**info.dtype.itemsize if info.quantization else np.inf
+    """A bound on the real values of a tensor, as float32 computes them."""
+    largest = float(parameters(info)[0].max()) * 256.0**info.dtype.itemsize if info.quantization else np.inf
+    return largest if largest < float(np.finfo(F32).max) else np.inf
 
 
 def _declines_function(op: Elementwise, layer: Layer) -> str | None:

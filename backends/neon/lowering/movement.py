@@ -9,6 +9,8 @@ from armlet.backends.neon.lowering.views import View
 from armlet.graph import Layer
 from armlet.ops.movement import BroadcastTo, Concat, Pad, Rank, Reshape, Shape, StridedSlice, Transpose
 
+_MOST_REPEATS = 64
+
 
 @lowers(Shape)
 @lowers(Rank)
@@ -62,7 +64,13 @@ def concat(context: Context, op: Concat, layer: Layer) -> None:
         copy(context, context.view(x), part)
 
 
-@lowers(Pad)
+def _declines_pad(op: Pad, layer: Layer) -> str | None:
+    """Each repeat of the data is a step of its own."""
+    repeats = any(max(pair) > _MOST_REPEATS * n for n, pair in zip(layer.inputs[0].shape, op.pads, strict=True))
+    return "its padding repeats the data too often" if repeats and op.mode not in ("constant", "edge") else None
+
+
+@lowers(Pad, declines=_declines_pad)
 def pad(context: Context, op: Pad, layer: Layer) -> None:
     (x,), whole = layer.inputs, context.output(layer.outputs[0], lambda view: True)
     copy(context, context.view(x), parts_of(layer, whole)[0])

@@ -48,9 +48,9 @@ def padded(context: Context, x: View, axes: Sequence[WindowAxis], dtype: str, ze
     nearest = np.clip(cells, 0, np.maximum(np.array(x.shape[:-2]) - 1, 0))
     is_padding = (cells != nearest).any(1) | (x.size == 0)
     starts, length = nearest @ np.array(x.strides[:-2]), across.size * channels
-    body = output.reshape([len(cells), 1, extents[-1] * channels]).select(
-        [slice(None), slice(None), slice(across.before * channels, across.before * channels + length)]
-    )
+    # The padding is written on either side of this, so its offset counts even if it is empty and a slice's would not.
+    body = output.reshape([len(cells), 1, extents[-1] * channels])
+    body = body._replace(shape=(len(cells), 1, length), offset=across.before * channels)
     source = x._replace(shape=body.shape, strides=(0, 0, 1))
     plan = walk(
         context, flatten(_as_input(source, dtype), body, lambda view: view), own_columns=is_padding, keep_rows=True

@@ -31,12 +31,21 @@ from armlet.ops.window import Pool, WindowAxis
 from armlet.quantization import multiplier
 from armlet.tensor import TensorInfo
 
+_LONGEST_FLOAT32_SUM = 1 << 14
+_MOST_LISTED_TAPS = 1 << 22
+
 
 class Combination(NamedTuple):
     function: str
     dtype: np.dtype
     squared: bool = False
     zero_point: int = 0
+
+
+def widened(dtype: np.dtype, function: str, in_turn: int) -> np.dtype:
+    """The type for combining that many numbers one after another: float32 would lose the later terms of a long sum."""
+    loses = dtype == F32 and function in ("sum", "prod") and in_turn > _LONGEST_FLOAT32_SUM
+    return np.dtype(np.float64) if loses else dtype
 
 
 def accumulator(info: TensorInfo, function: str, count: int, squared: bool = False) -> np.dtype:
@@ -140,7 +149,16 @@ def _spread(counts: Sequence[np.ndarray], channels_first: bool) -> np.ndarray:
     return product if channels_first else product[..., None]
 
 
-@lowers(Pool, "leader", lambda op, layer: mostly_padding(op.axes(layer.inputs[0].info)) or uncomputable(op, layer))
+def _declines(op: Pool, layer: Layer) -> str | None:
+    x = layer.inputs[0].info
+    axes = op.axes(x)
+    if reason := mostly_padding(axes) or uncomputable(op, layer):
+        return reason
+    listed = math.prod(int(np.unique(axis.cell_counts()).sum()) for axis in axes[:-1])
+    return "its windows are cut off in too many ways" if listed > max(_MOST_LISTED_TAPS, x.size) else None
+
+
+@lowers(Pool, "leader", _declines)
 def pool(context: Context, op: Pool, layer: Layer) -> Lazy:
     source, output = layer.inputs[0].info, layer.outputs[0].info
     axes = op.axes(source)
@@ -148,15 +166,16 @@ def pool(context: Context, op: Pool, layer: Layer) -> Lazy:
     divisor = np.maximum(_spread([axis.cell_counts(op.count_padding) for axis in axes], op.channels_first), 1)
     function, squared = "max" if op.function == "max" else "sum", op.function == "l2"
     dtype = accumulator(source, function, math.prod(axis.window for axis in axes), squared)
+    wide = widened(dtype, function, max(math.prod(axis.window for axis in axes[:-1]), axes[-1].window))
 
     def emit(epilogue: Epilogue) -> None:
         x, leading = dense(context, context.view(layer.inputs[0])), source.shape[: 2 if op.channels_first else 1]
         if op.channels_first:
             epilogue = epilogue.rearranged(lambda view: view.reshape([*view.shape, 1]))
-        how, channels = Combination(function, dtype, squared, source.zero_point), epilogue.views[0].shape[-1]
+        how, channels = Combination(function, wide, squared, source.zero_point), epilogue.views[0].shape[-1]
         emit_pooling(context, epilogue, x, how, *_window_rows(leading, axes[:-1], x), axes[-1], channels)
 
-    total = result(dtype, emit)
+    total = result(wide, emit).cast(dtype)
     if op.function == "max":
         if not cells.all():
             total = load(View.of(cells > 0)).apply(

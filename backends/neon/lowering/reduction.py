@@ -6,8 +6,15 @@ import numpy as np
 
 from armlet.backends.neon.kernels.argminmax import ArgAcrossRows, ArgAlongRows
 from armlet.backends.neon.lowering.context import Context
-from armlet.backends.neon.lowering.mapping import dense, fold_rows, reshaped, temporary
-from armlet.backends.neon.lowering.pooling import Combination, accumulator, average_as, emit_pooling, extreme_as
+from armlet.backends.neon.lowering.mapping import copy, dense, fold_rows, reshaped, temporary
+from armlet.backends.neon.lowering.pooling import (
+    Combination,
+    accumulator,
+    average_as,
+    emit_pooling,
+    extreme_as,
+    widened,
+)
 from armlet.backends.neon.lowering.table import lowers, uncomputable
 from armlet.backends.neon.lowering.terms import (
     F32,
@@ -30,6 +37,8 @@ from armlet.tensor import TensorInfo, normalize_axes
 
 _PIECE_BYTES = 4096
 """Of a row that is combined with many others: what is kept for it stays in the first-level cache."""
+_FEWEST_LANES = 16
+"""That share a fold of float32, on any target."""
 
 
 def _folds_rows(op: Reduce, layer: Layer) -> bool:
@@ -52,6 +61,7 @@ def reduce(context: Context, op: Reduce, layer: Layer) -> Lazy | None:
     kept, count = [axis for axis in range(x.rank) if axis not in axes], math.prod(x.shape[axis] for axis in axes)
     function = "sum" if op.function == "mean" else op.function
     dtype = accumulator(x.info, function, count)
+    wide = widened(dtype, function, count)
 
     def as_output(total: Term) -> Lazy:
         divisor = np.array(count if op.function == "mean" else 1)
@@ -62,14 +72,11 @@ def reduce(context: Context, op: Reduce, layer: Layer) -> Lazy | None:
         return average_as(total, x.info, output, np.array(count), np.maximum(divisor, 1) if x.quantization else divisor)
 
     if not _folds_rows(op, layer):
-        how = Combination(function, dtype)
-        return as_output(
-            result(dtype, lambda epilogue: _across_rows(context, epilogue, context.view(x), kept, axes, how))
-        )
+        how = Combination(function, wide)
+        total = result(wide, lambda epilogue: _across_rows(context, epilogue, context.view(x), kept, axes, how))
+        return as_output(total.cast(dtype))
     shape = (*(x.shape[axis] for axis in kept), count)
     rows = reshaped(context, context.view(x).transpose([*kept, *axes]), shape)
-    # One register would lose the small terms of a very long float sum.
-    wide = np.float64 if function in ("sum", "prod") and dtype == F32 and count > 2**14 else dtype
     term = stored(as_output(Term("load", rows.dtype, source=rows).fold(function, wide).cast(dtype)), output)
     fold_rows(context, term, context.output(layer.outputs[0]).reshape((*shape[:-1], 1)), shape)
     return None
@@ -78,9 +85,13 @@ def reduce(context: Context, op: Reduce, layer: Layer) -> Lazy | None:
 def _across_rows(
     context: Context, epilogue: Epilogue, x: View, kept: list[int], axes: list[int], how: Combination
 ) -> None:
-    x = x if x.is_dense else dense(context, x)
+    x = dense(context, x)
     shape = [x.shape[axis] for axis in kept]
-    views = [reshaped(context, view, shape) for view in epilogue.views]
+    home, *operands = (view.reshape(shape) for view in epilogue.views)
+    # The kernel's lanes run along the last long axis, where a home with one channel need not be contiguous.
+    (_, (home_strides,)) = coalesce(shape, [home.strides])
+    output = home if home_strides[-1] == 1 else View.new(shape, home.dtype)
+    views = [output, *operands]
     extents, (*strides, own) = coalesce(shape, [*(view.strides for view in views), [x.strides[axis] for axis in kept]])
     # A wide row is cut into equal pieces, which threads can share.
     *outer, inner = extents
@@ -94,9 +105,14 @@ def _across_rows(
     starts = offset_table(split[:-2], [[*own[:-1], piece]])
     rows = np.column_stack([starts, np.broadcast_to([0, len(taps)], (len(starts), 2))])
     emit_pooling(context, epilogue._replace(views=views), x, how, rows, taps, WindowAxis(1, 1, 1, 1, 0, 0, 1), piece)
+    copy(context, output, home)
 
 
-@lowers(ArgMinMax)
+def _declines_arg_min_max(op: ArgMinMax, layer: Layer) -> str | None:
+    return "it counts positions in 32 bits" if layer.inputs[0].shape[op.axis] > 2**31 else None
+
+
+@lowers(ArgMinMax, declines=_declines_arg_min_max)
 def arg_min_max(context: Context, op: ArgMinMax, layer: Layer) -> None:
     x, axis = dense(context, context.view(layer.inputs[0])), op.axis % layer.inputs[0].rank
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
@@ -133,14 +149,18 @@ def softmax(context: Context, op: Softmax, layer: Layer) -> Lazy | None:
     return None
 
 
+def _row_sum(term: Term, count: int) -> Term:
+    return term.fold("sum", widened(term.dtype, "sum", count // _FEWEST_LANES)).cast(term.dtype)
+
+
 def _float_softmax(x: Term, op: Softmax, source: TensorInfo, output: TensorInfo) -> Lazy:
-    x = to_real(x, source)
+    x, count = to_real(x, source), source.shape[op.axis]
     shifted = x.apply("sub", x.fold("peak"))  # a NaN comes through in the sum
     shifted = shifted if op.beta == 1 else shifted.apply("mul", op.beta)
     if op.log:
-        return from_real(shifted.apply("sub", shifted.apply("exp").fold("sum").apply("log")), output)
+        return from_real(shifted.apply("sub", _row_sum(shifted.apply("exp"), count).apply("log")), output)
     exponentials = shifted.apply("exp").apply("keep")
-    return from_real(exponentials.apply("mul", exponentials.fold("sum").apply("reciprocal")), output)
+    return from_real(exponentials.apply("mul", _row_sum(exponentials, count).apply("reciprocal")), output)
 
 
 def _quantized_softmax(x: Term, op: Softmax, source: TensorInfo, output: TensorInfo) -> Lazy:
@@ -163,6 +183,6 @@ def normalize(context: Context, op: Normalize, layer: Layer) -> Lazy:
     if op.center:
         # Measured from the first element, the mean of a row that lies far from zero keeps its low digits.
         term = term.apply("sub", to_real(load(context.view(x).along(x.rank - 1, slice(1))), x.info))
-        term = term.apply("sub", term.fold("sum").apply("div", count))
-    variance = term.apply("square").fold("sum").apply("div", count)
+        term = term.apply("sub", _row_sum(term, count).apply("div", count))
+    variance = _row_sum(term.apply("square"), count).apply("div", count)
     return from_real(term.apply("mul", variance.apply("add", op.epsilon).apply("rsqrt")), layer.outputs[0].info)

@@ -237,6 +237,7 @@ def from_real(term: Term, info: TensorInfo, bound: float = np.inf) -> Lazy:
         return term.cast(info.dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         reciprocal = np.float32(1) / parameters(info)[0]
+        bound = float(np.float32(bound))  # values that overflow stay infinite, however large the output's scale
         return from_steps(term.cast(F32).apply("mul", reciprocal), info, bound * float(reciprocal.max()))
 
 

@@ -87,4 +87,5 @@ def emit_winograd(
     fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "doubt": DOUBT}
     whole = not context.options.any_size and all(axis.output % side == 0 for axis in axes)
     kernel = WinogradOutput(side, plan.expression, whole)
+    # The strips of the output differ in size, but nothing chains after them: the steps in doubt write there too.
     context.emit(kernel, fields, batch * rows, after.size * cost, 1, by_strip(batch * rows, output, after))

@@ -1,0 +1,73 @@
+"""`python -m tests.backends.test_chains COUNT [FIRST_SEED [TARGET]]` runs more seeds."""
+
+import numpy as np
+import pytest
+
+from tests.backends.graphs import MOST_THREADS, Sketch, forced_chains, run_seeds
+
+
+def random_step(net, x):
+    d = net.draw
+    kind, channels = d.one("pointwise", "dense", "depthwise", "depthwise", "residual", "map"), x.shape[-1]
+    if kind == "map":  # the reshapes keep it out of the kernel before it
+        x = net.reshape(net.reshape(x, (-1,)), x.shape)
+        return net.elementwise("add", x, x, like=d.like(x.dtype, 8))
+    if kind == "pointwise":
+        return net.convolve(x, d.one(3, 16, 24), (1, 1))
+    if kind == "residual":
+        other = net.random(*x.shape, dtype=x.dtype)
+        return net.elementwise("add", net.convolve(x, channels, (1, 1)), other, like=d.like(x.dtype))
+    window, dilations = (d.number(1, 3), d.one(1, 3)), (d.one(1, 1, 2, 3), 1)
+    fits = x.shape[1] > (window[0] - 1) * dilations[0] and x.shape[2] >= window[1]
+    padding = d.one("same", "valid" if fits else "same", ((d.number(3, 9), d.number(3, 9)), (1, 1)))
+    fields = {"strides": (d.one(1, 1, 2, 4), d.one(1, 1, 2)), "dilations": dilations, "padding": padding}
+    if kind == "depthwise":
+        return net.convolve(x, channels, window, groups=channels, **fields)
+    return net.convolve(x, d.one(5, 16), window, **fields)
+
+
+def check_random_chain(seed, target=None):
+    """The number of steps in the longest chain."""
+    net = Sketch(seed)
+    d = net.draw
+    x = net.random(d.number(1, 3), d.one(1, 7, 18, 45), d.one(2, 15, 17), 8, dtype=d.one("float32", "int8", "uint8"))
+    for _ in range(d.number(2, 4)):
+        x = random_step(net, x)
+    if d.chance(0.3):
+        x = net.concat([net.feed(d.array(x.shape, x.dtype), x.quantization), x], d.number(0, 3))
+    options, longest = {"target": target, "any_size": d.chance(0.4)}, 0
+    for band_rows, threads in ((1, 1), (1, MOST_THREADS), (2, 3), (d.number(3, 7), d.number(1, MOST_THREADS))):
+        with forced_chains(band_rows):
+            program = net.check(x, at_end=d.chance(), threads=threads, **options)
+        longest = max(len(phase.steps) for phase in program.phases)
+    return longest
+
+
+def test_random_chains():
+    assert sum(check_random_chain(seed) > 1 for seed in range(10)) >= 7
+
+
+@pytest.mark.aarch64
+def test_an_inverted_residual_in_bands():
+    net = Sketch()
+    x = net.convolve(net.random(2, 19, 17, 8, dtype="int8"), 24, (1, 1))
+    x = net.convolve(net.convolve(x, 24, (3, 3), groups=24, padding="same"), 8, (1, 1))
+    with forced_chains(2):
+        assert [phase.title for phase in net.check(x, threads=4).phases][-1].endswith("Gemm+Depthwise+Gemm")
+
+
+@pytest.mark.parametrize("poison", [0.0, np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("height", [23, 24])
+def test_winograd_in_strips_keeps_a_nan_or_an_infinity_to_its_windows(height, poison):
+    net = Sketch()
+    x = net.random(2, height, 26, 32)
+    net.feeds[x][1, 9, 9, 3] = poison
+    y = net.convolve(net.convolve(x, 32, (3, 3), padding="same"), 32, (3, 3), padding="same")
+    for threads in (1, 5):
+        with forced_chains(1):
+            program = net.check(y, threads=threads, scale=1e37 if poison == 3e38 else 8)
+        assert any("WinogradInput+Gemm+WinogradOutput" in phase.title for phase in program.phases)
+
+
+if __name__ == "__main__":
+    run_seeds(check_random_chain)
