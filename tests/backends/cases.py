@@ -76,7 +76,10 @@ class Draw:
             if dtype == "uint8":
                 zero_points = self.one(self.number(0, 255), 128, 0, self.rng.integers(0, 255, channels))
                 quantization = Quantization(quantization.scales, zero_points, axis)
-        weights = TensorHandle.wrap(self.array(weights_shape, dtype), quantization, constant)
+        values = self.array(weights_shape, dtype)
+        if quantization and self.chance():  # as converters leave them, and as baseline Neon multiplies them in bytes
+            values = np.maximum(values, np.iinfo(dtype).min + 1)
+        weights = TensorHandle.wrap(values, quantization, constant)
         bias = (self.rng.normal(0, 3000 if quantization else 1, channels)).astype(bias_type)
         if quantization and self.chance(0.15):  # as ONNX Runtime's quantiser gives a dead channel
             bias[0] = self.one(2**31 - 9, 9 - 2**31)
