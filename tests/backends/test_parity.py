@@ -28,4 +28,7 @@ def test_neon_matches_ref_between_guard_pages(kernel, target):
             reached.update(check(generate, np.random.default_rng([seed, *f"{kernel} {target}".encode()]), target))
 
     run()
+    for seed in range(20):  # a few examples may all be ones that another kernel takes
+        if kernel not in reached:
+            run.hypothesis.inner_test(seed)
     assert kernel in reached
