@@ -55,7 +55,7 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
             registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else vectors + 1)
             slots = max(totals + held / 4 + vectors / 2 + 0.75, 8) + held * arithmetic.is_matrix
             if arithmetic.in_halves:  # three instructions for each product, and a table look-up to spread each input
-                registers, slots = registers + 8, slots + 2 * totals + held
+                registers, slots = registers + 10, slots + 2 * totals + held
         else:
             unfused = arithmetic.inputs == "int16" or target.family == "portable"  # a product needs a register too
             registers = totals + (vectors if pixels > 1 else 0) + 2 + unfused
