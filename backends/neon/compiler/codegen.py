@@ -5,6 +5,7 @@ import pickle
 import sys
 
 from llvmlite import binding as llvm
+from numba.core.compiler_lock import global_compiler_lock
 
 from armlet.backends.neon.compiler.frontend import llvm_modules
 from armlet.backends.neon.kernels.base import Unit
@@ -34,7 +35,14 @@ def _optimized(unit: Unit, symbol: str) -> llvm.ModuleRef:
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    # LLVM 22's vector-combine pass aborts the process on some kernels, and none needs it. The switch is global, so it
+    # is only set while the program's own use of numba is locked out.
+    with global_compiler_lock:
+        llvm.set_option("armlet", "-disable-vector-combine=true")
+        try:
+            passes.getModulePassManager().run(module, passes)
+        finally:
+            llvm.set_option("armlet", "-disable-vector-combine=false")
     return module
 
 

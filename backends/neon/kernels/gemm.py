@@ -164,7 +164,9 @@ class Gemm(Kernel):
     def _groups(self, target: Target, f: Frame, pixels: int) -> Iterator[tuple[Number, Number, int, bool]]:
         """The loops of the sum. Each trip gets its offset in x, its first line, a count of groups, and `ends_short`."""
         group = self.arithmetic.group
-        at_once = groups_per_load(self.arithmetic, target) * (1 if pixels * self.vectors > 12 or self.arithmetic.in_halves else 2)
+        at_once = groups_per_load(self.arithmetic, target) * (
+            1 if pixels * self.vectors > 12 or self.arithmetic.in_halves else 2
+        )
         if not isinstance(f.depth, int):  # weights that are not constant: one run, in groups of one
             whole = f.depth - f.depth % at_once
             yield from ((at, at, at_once, False) for at in loop(0, whole, at_once))
