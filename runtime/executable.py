@@ -102,7 +102,7 @@ class Executable(Locked):
         self._store = store or PlanStore()
         self._scope = scope
         self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
-        self._first_at: dict[str, str] = {}
+        self._first_at: dict[str, tuple[str, list[tuple[int, ...]]]] = {}
         self._loops: WeakValueDictionary[str, Executable] = WeakValueDictionary()
 
     def first_stage(self, shapes: tuple[tuple[int, ...], ...]) -> Stage:
@@ -198,7 +198,11 @@ class Executable(Locked):
         name = cache.digest(repr((self._scope, key)).encode()).hex()
         position = repr((self._scope, progress.position, len(progress.answers)))
         # Most programs only ever bring one size, so the first gets code of its own. All the others share theirs.
-        options = replace(self.options, any_size=self.options.any_size or self._first_at.get(position, name) != name)
+        items = [info.shape[1:] for info in progress.infos.values()]
+        first_name, first_items = self._first_at.get(position, (name, items))
+        options = self.options
+        if not options.any_size and name != first_name:
+            options = replace(options, any_size="batch" if items == first_items else True)
         planned = self._store.fetch(name, position, options, lambda each: plan_stage(self.network(), progress, each))
         dynamic = None
         if planned.pause and isinstance(layer := planned.pause.question, Layer):
@@ -207,7 +211,7 @@ class Executable(Locked):
             else:
                 dynamic = self._loop(layer, planned.loop_body)
         stage = Stage(name, progress, Plan(planned.planned, options), planned.placement, planned.pause, dynamic)
-        self._first_at.setdefault(position, name)
+        self._first_at.setdefault(position, (name, items))
         return stage
 
     def _loop(self, layer: Layer, body_name: str) -> DynamicCall:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from typing import Literal
 
 from armlet.errors import LimitError, OptionError
 
@@ -41,8 +42,11 @@ class Options:
     """The instruction set, core or board to compile for. None means this machine."""
     optimize: bool = True
     """Rewrite and fuse layers. Without it, each layer runs as a workload of its own."""
-    any_size: bool = False
-    """Other input sizes will follow, so a backend should compile code that serves them all."""
+    any_size: bool | Literal["batch"] = False
+    """Other input sizes will follow, so a backend should compile code that serves them all.
+
+    "batch" says that they will differ only on their first axis.
+    """
     limits: Limits = Limits()
 
     def __post_init__(self) -> None:

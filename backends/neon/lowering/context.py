@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from armlet import ops
 from armlet.backends.neon.kernels.base import Kernel
 from armlet.backends.neon.lowering.views import Buffer, View
 from armlet.backends.neon.program import SCRATCH, SLACK, Band
@@ -97,9 +98,15 @@ class Context:
         self.views[tensor] = home if home is not None and suits(home) else View.new(tensor.shape, tensor.dtype)
         return self.views[tensor]
 
+    @property
+    def any_size(self) -> bool:
+        """Whether new calls must share code with other sizes. To a convolution, another batch is only more rows."""
+        varies = self.options.any_size
+        return not any(isinstance(layer.op, ops.Conv) for layer in self.layers) if varies == "batch" else bool(varies)
+
     def size(self, value: int) -> int:
         """A size that depends on the input's: compiled in, unless other sizes are to share the code."""
-        return int(value) if self.options.any_size else Fixed(value)
+        return int(value) if self.any_size else Fixed(value)
 
     def scratch(self, *parts: tuple[int, DTypeLike]) -> list[View]:
         """Memory of each thread's own, for the length of one call: a view for each (count, type)."""

@@ -60,7 +60,7 @@ def emit_depthwise(
     context: Context, epilogue: Epilogue, x: View, zero_point: int, axes: Sequence[WindowAxis], weights: Weights
 ) -> None:
     """x is dense [batch, height, width, channels], with slack. The weights are [channels, taps]."""
-    target, arithmetic, any_size = context.target, weights.arithmetic, context.options.any_size
+    target, arithmetic, any_size = context.target, weights.arithmetic, context.any_size
     (down, across), channels, lanes = axes, x.shape[-1], arithmetic.lanes(target)
     geometry = _geometry(axes, arithmetic.group)
     is_staged = x.dtype.kind != "f"

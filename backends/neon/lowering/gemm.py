@@ -62,7 +62,7 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
             slots = max(totals, 8, pixels + vectors) + (pixels + vectors) / 8
         groups = len(x.runs) * -(-x.depth // arithmetic.group)
         if groups * vectors * target.vector_bytes > target.l1_bytes:  # the panel comes from the next cache every time
-            slots = max(slots, vectors * target.vector_bytes / _NEXT_CACHE_BYTES_PER_SLOT)
+            slots = max(slots, vectors * target.vector_bytes / _NEXT_CACHE_BYTES_PER_SLOT) + slots / 16
         ending = 12 + totals * (4 if arithmetic.is_matrix else 2.5 if arithmetic.is_paired else 2)
         if registers <= target.registers:
             tiles = -(-width // pixels) * -(-channels // (vectors * arithmetic.lanes(target)))
@@ -105,7 +105,7 @@ def emit_gemm(
 
     `matrix_strides` say which matrix each output pixel takes: they count matrices, or the view's elements.
     """
-    target, any_size, constant = context.target, context.options.any_size, isinstance(weights, Weights)
+    target, any_size, constant = context.target, context.any_size, isinstance(weights, Weights)
     *shape, channels = epilogue.views[0].shape
     extents, (*_, matrix_steps) = coalesce(
         shape, [*(view.strides for view in epilogue.views), x.strides, matrix_strides]
@@ -118,8 +118,12 @@ def emit_gemm(
         keep_rows = False
     width = extents[-1] if extents else 1
     arithmetic = weights.arithmetic if isinstance(weights, Weights) else plain(weights.dtype.name)
-    # Sizes that vary are stood in for by ones that every tile divides.
-    sizes = 840 if any_size else width, 960 if any_size and not constant else channels
+    # Sizes that vary are stood in for: by one item of the batch, or by sizes that suit the tiles. Images with many
+    # channels are narrow, and a row that is shorter than a tile is slow.
+    if any_size:
+        sizes = 6 if channels >= 4 * target.lanes and constant else 840, channels if constant else 960
+    else:
+        sizes = min(width, math.prod(shape[1:])) if context.options.any_size else width, channels
     choices = _variants(target, arithmetic) if constant else [arithmetic]
     arithmetic, pixels, vectors = choose_tile(target, choices, x if constant else x._replace(depth=64), *sizes)
     span = vectors * arithmetic.lanes(target)

@@ -129,7 +129,7 @@ def copy(context: Context, source: View, destination: View) -> None:
     if (
         turns
         and source.channel_stride not in (0, 1)
-        and (abs(source.channel_stride) > 4 or source.shape[-1] <= 4 or context.options.any_size)
+        and (abs(source.channel_stride) > 4 or source.shape[-1] <= 4 or context.any_size)
     ):
         axis = source.strides.index(1)
         _transpose(context, source.move_axis(axis, -2), destination.move_axis(axis, -2))
@@ -154,8 +154,8 @@ def _transpose(context: Context, source: View, destination: View) -> None:
     """The source is contiguous along its last axis but one, and the destination along its last."""
     *outer, x_length, y_length = source.shape
     lanes, y_step = context.target.vector_bytes // source.dtype.itemsize, destination.strides[-2]
-    interleaves = y_step == y_length <= 4 and (x_length >= 1024 or not context.options.any_size)
-    short = context.options.any_size and not interleaves
+    interleaves = y_step == y_length <= 4 and (x_length >= 1024 or not context.any_size)
+    short = context.any_size and not interleaves
     tall, wide = (min(16 if short else 1 << n.bit_length() - 1, lanes, 16) for n in (y_length, x_length))
     if interleaves:
         tall, wide = y_length, min(1 << x_length.bit_length() - 1, lanes, 64)
@@ -175,11 +175,11 @@ def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:
     folds = any(term.operation == "fold" for term in terms)
     source = max(epilogue.views[1:], key=lambda view: view.buffer.nbytes, default=None)
     if not folds:
-        epilogue = _longest_rows(epilogue, 4 * target.lanes, context.options.any_size)
+        epilogue = _longest_rows(epilogue, 4 * target.lanes, context.any_size)
     channels = epilogue.views[0].shape[-1]
     plan = walk(context, epilogue)
     pixels, fields = plan.rows * plan.width, plan.fields
-    by_channel = not folds and pixels == 1 and (channels > _LONGEST_FIXED_ROW or context.options.any_size)
+    by_channel = not folds and pixels == 1 and (channels > _LONGEST_FIXED_ROW or context.any_size)
     if channels > _LONGEST_FIXED_ROW:
         fields["channels"] = channels
     if folds:

@@ -95,7 +95,7 @@ def _across_rows(
     extents, (*strides, own) = coalesce(shape, [*(view.strides for view in views), [x.strides[axis] for axis in kept]])
     # A wide row is cut into equal pieces, which threads can share.
     *outer, inner = extents
-    most = inner if context.options.any_size else _PIECE_BYTES // how.dtype.itemsize
+    most = inner if context.any_size else _PIECE_BYTES // how.dtype.itemsize
     piece = next((n for n in range(min(inner, most), most // 4, -1) if inner % n == 0 and n % 16 == 0), inner)
     split = (*outer, inner // piece, 1, piece)
     views = [

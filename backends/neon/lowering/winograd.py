@@ -26,7 +26,7 @@ def best_side(context: Context, axes: Sequence[WindowAxis], weights: np.ndarray)
     if weights.dtype != F32 or [axis[1:4] for axis in axes] != [(3, 1, 1)] * 2 or not np.abs(weights).max() < 1e30:
         return None
     target, filters, depth = context.target, len(weights), weights.shape[1] // 9
-    sizes = [28, 28] if context.options.any_size else [axis.output for axis in axes]
+    sizes = [28, 28] if context.any_size else [axis.output for axis in axes]
     in_vectors, out_vectors = (-(-n // target.lanes) for n in (depth, filters))
 
     def cycles(side: int | None) -> float:
@@ -85,7 +85,7 @@ def emit_winograd(
     own_columns = np.zeros((batch * axes[0].output, 0), np.int64)
     plan = walk(context, epilogue, own_columns=own_columns, keep_rows=True, known_channels=True)
     fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "doubt": DOUBT}
-    whole = not context.options.any_size and all(axis.output % side == 0 for axis in axes)
+    whole = not context.any_size and all(axis.output % side == 0 for axis in axes)
     kernel = WinogradOutput(side, plan.expression, whole)
     # The strips of the output differ in size, but nothing chains after them: the steps in doubt write there too.
     context.emit(kernel, fields, batch * rows, after.size * cost, 1, by_strip(batch * rows, output, after))
