@@ -61,11 +61,13 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
             registers = totals + (vectors if pixels > 1 else 0) + 2 + unfused
             slots = max(totals, 8, pixels + vectors) + (pixels + vectors) / 8
         groups = len(x.runs) * -(-x.depth // arithmetic.group)
-        if groups * vectors * target.vector_bytes > target.l1_bytes:  # the panel comes from the next cache every time
-            slots = max(slots, vectors * target.vector_bytes / _NEXT_CACHE_BYTES_PER_SLOT) + slots / 16
+        # A panel comes from the next cache for its first tile, and for every tile if it is too large to stay.
+        turns = -(-width // pixels)
+        fetches = turns if groups * vectors * target.vector_bytes > target.l1_bytes else 1
+        slots += max(vectors * target.vector_bytes / _NEXT_CACHE_BYTES_PER_SLOT - slots * 15 / 16, 0) * fetches / turns
         ending = 12 + totals * (4 if arithmetic.is_matrix else 2.5 if arithmetic.is_paired else 2)
         if registers <= target.registers:
-            tiles = -(-width // pixels) * -(-channels // (vectors * arithmetic.lanes(target)))
+            tiles = turns * -(-channels // (vectors * arithmetic.lanes(target)))
             costs[Tile(arithmetic, pixels, vectors)] = tiles * (groups * slots + ending) * 1.04**arithmetic.is_paired
     return min(costs, key=costs.__getitem__)
 
