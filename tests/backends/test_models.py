@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import armlet
+from tests.backends.parity import assert_same
 from tests.shared import shared_file
 
 # Of ref's outputs on x86. Every backend, core and thread count must give these bytes.
@@ -29,3 +30,32 @@ def test_integer_models_give_the_same_bytes_everywhere(name):
     assert digest(shared_file(name), backends=["ref"]) == DIGESTS[name]
     for threads in (1, 2):
         assert digest(shared_file(name), backends=["neon"], threads=threads) == DIGESTS[name]
+
+
+@pytest.mark.parametrize("name", ["resnet8_int8.tflite", "resnet8_f32.tflite"])
+def test_other_batches_share_their_kernels_and_give_each_item_its_own_answer(name):
+    model, rng = armlet.load(shared_file(name), backends=["neon"], cache=False), np.random.default_rng(0)
+    (info,) = model.inputs
+    x = rng.integers(-128, 128, (7, *info.shape[1:])).astype(info.dtype)
+    (alone,) = np.concatenate([list(model.run(item[None]).values()) for item in x], axis=1)
+    kernels = []
+    for batch in (2, 3, 7):
+        (together,) = model.run(x[:batch]).values()
+        assert_same(together, alone[:batch], scale=10)
+        kernels.append(kernels_in_use(model))
+    assert kernels[0] == kernels[1] == kernels[2]
+
+
+def test_new_widths_compile_nothing_and_agree_with_onnx_runtime():
+    path, rng = shared_file("ppocr_rec_f32.onnx"), np.random.default_rng(0)
+    model, session = armlet.load(path, backends=["neon"]), pytest.importorskip("onnxruntime").InferenceSession(path)
+    kernels = []
+    for width in (64, 200, 33, 97, 320):
+        feed = {"x": rng.uniform(-1, 1, (1, 3, 48, width)).astype(np.float32)}
+        np.testing.assert_allclose(*model.run(feed).values(), *session.run(None, feed), atol=1e-4)
+        kernels.append(kernels_in_use(model))
+    assert all(later <= kernels[1] for later in kernels[2:])
+
+
+def kernels_in_use(model):
+    return {code.symbol for plan in model.plans for layer in plan.planned.graph.layers for code in layer.op.code}

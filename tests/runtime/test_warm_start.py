@@ -186,7 +186,7 @@ def test_every_size_shares_one_copy_of_the_weights(toy, use_cache):
             assert_array_equal(loaded.run(x)["y"], meaning(x))
             weights.append(loaded.plans[0].planned.graph.layers[0].op.graph.layers[0].inputs[1].value)
         assert all(np.shares_memory(weights[1], other) for other in weights[2:])
-    assert [any_size for _, any_size in toy.compiled] == [False, True, True, True, True]
+    assert [any_size for _, any_size in toy.compiled] == [False, "batch", "batch", "batch", "batch"]
     assert cache.usage().nbytes < 2.2 * weights[0].nbytes * use_cache + 1
 
 
