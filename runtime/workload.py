@@ -14,6 +14,7 @@ from armlet import ops
 from armlet.errors import InputError, UnsupportedError, expect, in_layer
 from armlet.graph import Layer, Tensor
 from armlet.memory import contiguous, is_broadcast
+from armlet.memory import allocate
 from armlet.ops.base import Composite, Dynamic, Op
 from armlet.options import Options
 from armlet.profiling import Event
@@ -54,7 +55,7 @@ class TensorHandle:
     def array(self) -> np.ndarray:
         if self._array is None:
             expect(not self.info.is_open, "a known shape to allocate", self.info)
-            self._array = np.zeros(self.info.shape, self.info.dtype)
+            self._array = allocate(self.info.nbytes).view(self.info.dtype).reshape(self.info.shape)
         return self._array
 
     def checked(self, array: np.ndarray) -> np.ndarray:
