@@ -13,8 +13,7 @@ import numpy as np
 from armlet import ops
 from armlet.errors import InputError, UnsupportedError, expect, in_layer
 from armlet.graph import Layer, Tensor
-from armlet.memory import contiguous, is_broadcast
-from armlet.memory import allocate
+from armlet.memory import allocate, contiguous, is_broadcast
 from armlet.ops.base import Composite, Dynamic, Op
 from armlet.options import Options
 from armlet.profiling import Event
