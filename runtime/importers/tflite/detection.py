@@ -26,7 +26,7 @@ def detection_post_process(
     h_scale: float = 0.0,
     w_scale: float = 0.0,
     max_classes_per_detection: int = 0,
-    detections_per_class: int = 100,
+    detections_per_class: int | None = None,
     use_regular_nms: bool = False,
 ) -> list[Tensor]:
     op = ops.DetectionPostProcess(
@@ -36,7 +36,7 @@ def detection_post_process(
         float(nms_iou_threshold),
         (float(y_scale), float(x_scale), float(h_scale), float(w_scale)),
         int(max_classes_per_detection),
-        int(detections_per_class),
+        100 if detections_per_class is None else int(detections_per_class),
         bool(use_regular_nms),
     )
     return net.layer_outputs(op, *map(net.real, (boxes, scores, anchors)))

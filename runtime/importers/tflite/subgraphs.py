@@ -97,7 +97,8 @@ class Subgraphs:
             return value
         expect(name in self.assigned, f"variable {name!r} to be given a value", "none")
         self.weights.reserve(info)
-        return np.full(info.shape, info.zero_point, info.dtype)
+        # LiteRT starts only int8 variables at their zero point.
+        return np.full(info.shape, info.zero_point if info.dtype == np.int8 else 0, info.dtype)
 
 
 class Body:
