@@ -190,6 +190,8 @@ def _pool_2d(
 ) -> Tensor:
     require_rank(x, "an input", 4)
     op = ops.Pool(function, (filter_height, filter_width), (stride_h, stride_w), padding_mode(padding))
+    if x.quantization and net.like[0].quantization:  # LiteRT pools the stored values and does not rescale them
+        x = net.reinterpret(x, net.like[0].quantization)
     return fused(net, fused_activation_function, lambda like: net.layer(op, x, like=like))
 
 
