@@ -13,7 +13,8 @@ def build_digest() -> str:
     """A digest of the source of the runtime and the built-in backends, however they are installed."""
     parts = [armlet.__version__.encode()]
     for package in ("armlet", "armlet.backends"):
-        for folder, subfolders, names in os.walk(os.path.dirname(import_module(package).__file__ or "")):
+        root = os.path.dirname(import_module(package).__file__ or "")
+        for folder, subfolders, names in os.walk(root, followlinks=True):
             subfolders[:] = sorted(set(subfolders) - {"backends", "tools", "__pycache__"})
             for name in sorted(names):
                 if name.endswith(".py"):
