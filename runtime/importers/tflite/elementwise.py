@@ -57,9 +57,7 @@ def _extreme(function: str, net: Tracer, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _comparison(function: str, net: Tracer, a: Tensor, b: Tensor) -> Tensor:
-    # LiteRT orders int16 by its stored values, which is the true order wherever it has a meaning.
-    exact = a.dtype == np.int16 and function not in ("equal", "not_equal")
-    return net.elementwise(function, *((a, b) if exact else fixed_point.comparands(net, a, b)))
+    return net.elementwise(function, *fixed_point.comparands(net, a, b))
 
 
 def _stablehlo_arithmetic(functions: tuple[str, str], net: Tracer, a: Tensor, b: Tensor) -> Tensor:

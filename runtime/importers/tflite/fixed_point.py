@@ -1,4 +1,4 @@
-"""Curves and softmax on int16, and quantised comparisons, with LiteRT's arithmetic.
+"""Curves and softmax on int16, and 8-bit comparisons, with LiteRT's arithmetic.
 
 Its int16 kernels interpolate in short tables, which puts them many steps from the true functions. Here each curve is
 worked out for all 65,536 inputs while the model is planned, and looked up when it runs.
@@ -96,8 +96,8 @@ def _scaled(counts: np.ndarray, factor: float) -> np.ndarray:
 
 
 def comparands(net: Tracer, a: Tensor, b: Tensor) -> list[Tensor]:
-    """What LiteRT compares: real values rounded to 256ths, so that tensors with different scales can be equal."""
-    narrow = all(x.quantization and x.quantization.axis is None and x.dtype.itemsize <= 2 for x in (a, b))
+    """LiteRT rounds 8-bit values to 256ths before it compares them, so tensors with different scales can be equal."""
+    narrow = all(x.quantization and x.quantization.axis is None and x.dtype.itemsize == 1 for x in (a, b))
     if not narrow or (a.quantization == b.quantization and a.info.scale >= 1 / 256):  # rounding would keep the order
         return [a, b]
 

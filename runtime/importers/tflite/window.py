@@ -204,7 +204,9 @@ def batch_matmul(
     asymmetric_quantize_inputs: bool = False,
 ) -> Tensor:
     a, b = (net.move_axis(x, -1, -2) if adjoint else x for x, adjoint in ((a, adj_x), (b, adj_y)))
-    if net.like[0].dtype == np.int32:  # the sums of the stored values, whatever they stand for
+    if net.like[0].dtype == np.int32:  # the sums of the stored values, whatever their scales
+        zero_points = [point for x in (a, b) if x.quantization for point in x.quantization.zero_points]
+        expect(not any(zero_points), "zero points of 0 to go with an int32 output", f"{a.info} and {b.info}")
         return net.matmul(net.reinterpret(a, None), net.reinterpret(b, None))
     return products.matmul(net, a, b, None, asymmetric_quantize_inputs, net.like[0])
 

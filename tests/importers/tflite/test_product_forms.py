@@ -35,6 +35,13 @@ def test_a_product_of_no_depth_is_its_bias():
     np.testing.assert_array_equal(run("FULLY_CONNECTED", [m.x(2, 0), m.c(5, 0), bias]), [bias.value] * 2)
 
 
+def test_int32_sums_of_values_with_zero_points_are_refused():
+    m = Maker("int8", 0)
+    data, feed = single_operator("BATCH_MATMUL", [m.x(2, 3, 4), m.x(4, 5)], [Output(np.int32)], adj_x=False)
+    with pytest.raises(ModelError, match="zero points of 0"):
+        armlet.load(data, backends=["ref"]).run(feed)
+
+
 def test_an_input_that_is_not_whole_rows_is_refused():
     m = Maker("float32", 0)
     with pytest.raises(ModelError, match="divides into rows of 12"):

@@ -81,9 +81,9 @@ case(
     lambda m: ([m.x(9, 17), m.x(17)], Output(bool)),
 )
 case("LESS", "int8 uint8", lambda m: ([m.x(9, 17), m.x(17, low=-1.3, high=2.1)], Output(bool)), "two-scales")
-case("EQUAL NOT_EQUAL", "int8 uint8 int16", close_values(-0.2, 0.3), "in-256ths")
+case("EQUAL NOT_EQUAL", "int8 uint8 int16", close_values(-0.2, 0.3), "two-fine-scales")
 case("LESS LESS_EQUAL GREATER GREATER_EQUAL", "int8 uint8 int16", close_values(-0.1, 0.2), "one-fine-scale")
-case("LESS GREATER_EQUAL", "int8", close_values(-0.2, 0.3), "two-fine-scales")
+case("LESS GREATER_EQUAL", "int8 int16", close_values(-0.2, 0.3), "two-fine-scales")
 case("LESS", "uint8", binary(0, 1), "declared-quantised")
 case("BITWISE_XOR STABLEHLO_AND", "int8", lambda m: ([m.x(30), m.x(30)], m.y()), "stored", steps=0)
 case("RIGHT_SHIFT", "int8", lambda m: ([m.x(30), m.x(30, quantization=(0.5, 2))], m.y()), "stored", steps=0)

@@ -102,7 +102,12 @@ case(
 case(
     "BATCH_MATMUL", "int8", lambda m: ([plain(m, 2, 3, 4), plain(m, 4, 5)], Output(np.int32), {"adj_x": False}), "plain"
 )
-case("BATCH_MATMUL", "int8", lambda m: ([m.x(2, 3, 4), m.x(4, 5)], Output(np.int32), {"adj_x": False}), "sums")
+case(
+    "BATCH_MATMUL",
+    "int8",
+    lambda m: ([m.x(2, 3, 4, quantization=(0.03, 0)), m.weights(4, 5)], Output(np.int32), {"adj_x": False}),
+    "sums",
+)
 case(
     "RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR",
     "int8",
