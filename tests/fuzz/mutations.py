@@ -4,7 +4,7 @@ import json
 import struct
 
 import onnx
-import tflite
+from ai_edge_litert import schema_py_generated as tflite
 from google.protobuf.descriptor import FieldDescriptor
 
 from armlet import cache

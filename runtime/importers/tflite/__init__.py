@@ -1,4 +1,4 @@
-"""TFLite's operators as armlet's layers. Only `reader` and what it imports need the `tflite` package."""
+"""TFLite's operators as armlet's layers. Only `reader` and what it imports need the `flatbuffers` package."""
 
 from collections.abc import Sequence
 from importlib import import_module

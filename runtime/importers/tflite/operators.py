@@ -3,20 +3,16 @@
 import struct
 
 import numpy as np
-import tflite
 
 from armlet.errors import UnsupportedError, expect
 from armlet.importers.tflite import CONVERTERS
-from armlet.importers.tflite.records import CASE_OPTIONS, Parser, Record, enum_names, text
+from armlet.importers.tflite.records import Parser, Record, text
+from armlet.importers.tflite.schema import NAMES
 from armlet.importers.tflite.tensors import item
 from armlet.ops.custom import REGISTERED
 
 _COMPILED_FOR = {"edgetpu-custom-op": "a Coral Edge TPU", "ethos-u": "an Ethos-U NPU"}
-_BUILTINS = enum_names(tflite.BuiltinOperator) | {209: "STABLEHLO_CASE"}  # newer than the package's schema
-_OPTION_TABLES = {
-    "builtin_options": enum_names(tflite.BuiltinOptions),
-    "builtin_options2": enum_names(tflite.BuiltinOptions2) | {CASE_OPTIONS: "StablehloCaseOptions"},
-}
+_OPTION_TABLES = {"builtin_options": NAMES["BuiltinOptions"], "builtin_options2": NAMES["BuiltinOptions2"]}
 # The tables of options that are not named after the operators that take them.
 _SHARED_TABLES = {
     name: table
@@ -44,16 +40,15 @@ _COMBINERS = {
 }
 
 
-def _number(code: Record) -> int:
+def _builtin_name(code: Record) -> str:
     """Codes outgrew the byte that first held them, and files set either field or both."""
-    return max(code["builtin_code"], code["deprecated_builtin_code"])
+    number = max(code["builtin_code"], code["deprecated_builtin_code"])
+    return NAMES["BuiltinOperator"].get(number, f"builtin number {number}")
 
 
 def operator_name(code: Record) -> str:
-    number = _number(code)
-    if number == tflite.BuiltinOperator.CUSTOM:
-        return text(code["custom_code"])
-    return _BUILTINS.get(number, f"builtin number {number}")
+    name = _builtin_name(code)
+    return text(code["custom_code"]) if name == "CUSTOM" else name
 
 
 def require_known(name: str) -> None:
@@ -70,7 +65,7 @@ def require_known(name: str) -> None:
 
 def operator_options(parser: Parser, code: Record, operator: Record) -> Record:
     """Numbers, text and lists of them, under the schema's names or the custom operator's own."""
-    name, is_custom = operator_name(code), _number(code) == tflite.BuiltinOperator.CUSTOM
+    name, is_custom = operator_name(code), _builtin_name(code) == "CUSTOM"
     return _custom_options(parser, name, operator) if is_custom else _options(name, operator)
 
 

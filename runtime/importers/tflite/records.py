@@ -1,43 +1,30 @@
 """A TFLite flatbuffer as plain dicts, lists and arrays, keyed by the schema's own field names."""
 
 import functools
-import re
 import struct
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-import tflite
 from flatbuffers import flexbuffers
-from flatbuffers.number_types import Int32Flags
-from flatbuffers.table import Table
 
 from armlet.errors import ModelError, expect
+from armlet.importers.tflite.schema import NAMES, TABLES
 
 Record = dict[str, Any]
 
 NEWER_FIELDS = "fields newer than armlet's schema"
-"""A record has this key when its table sets fields that the `tflite` package does not know."""
-BLOCKWISE = 2
-"""The kind of quantisation details that came after the `tflite` package's schema."""
-CASE_OPTIONS = 23
-"""The kind of options that came after it."""
+"""A record has this key when its table sets fields that the schema lacks."""
 
-_UNIONS = {
-    "BuiltinOptions": tflite.BuiltinOptions,
-    "BuiltinOptions2": tflite.BuiltinOptions2,
-    "ArraySegments": tflite.SparseIndexVector,
-    "ArrayIndices": tflite.SparseIndexVector,
-    "Details": tflite.QuantizationDetails,
+_SCALARS = {
+    name: struct.Struct(f"<{code}")
+    for name, code in {
+        **{"bool": "?", "float32": "f", "int8": "b", "int32": "i", "int64": "q"},
+        **{"uint8": "B", "uint16": "H", "uint32": "I", "uint64": "Q"},
+    }.items()
 }
-# What the flatbuffers package raises when an offset leads outside the data, or to nonsense.
+# What is raised when an offset leads outside the data, or to nonsense.
 _BAD_OFFSET = (struct.error, TypeError, ValueError, LookupError, OverflowError)
 _FLEXBUFFER_DEPTH = 8
-
-
-@functools.cache
-def enum_names(enum: type) -> dict[int, str]:
-    return {value: name for name, value in vars(enum).items() if not name.startswith("_")}
 
 
 def text(raw: bytes | None) -> str:
@@ -51,34 +38,29 @@ def truncated(size: int) -> ModelError:
     )
 
 
+class _Field(NamedTuple):
+    slot: int
+    name: str
+    kind: str
+    is_vector: bool
+    absent: Any
+    """Its value in a table that leaves it out."""
+
+
 @functools.cache
-def _layout(kind: type) -> tuple[list[tuple[str, str, str]], int]:
-    """The (key, accessor, form) of each field of a generated table class, and its number of slots."""
-    members = vars(kind)
+def _fields(table: str) -> list[_Field]:
     fields = []
-    for name in members:
-        helper = re.fullmatch(r"(\w+)(AsNumpy|Length|IsNone)", name)
-        if re.fullmatch(r"_.*|Init|GetRootAs.*|.*BufferHasIdentifier", name) or (helper and helper[1] in members):
-            continue
-        form = "array" if f"{name}AsNumpy" in members else "list" if f"{name}Length" in members else "single"
-        fields.append((re.sub(r"(?<!^)(?=[A-Z])", "_", name).lower(), name, form))
-    slots: list[int] = []  # deprecated fields keep their slots, and only the writer's side knows of them
-    getattr(tflite, f"{kind.__name__}Start")(SimpleNamespace(StartObject=slots.append))
-    return fields, slots[0]
-
-
-class _CheckedTable(Table):
-    """The flatbuffers package cuts a string short where the file ends, and says nothing."""
-
-    def String(self, off: int) -> bytes:
-        start = self.Indirect(off) + 4
-        (length,) = struct.unpack_from("<I", self.Bytes, start - 4)
-        return struct.unpack_from(f"{length}s", self.Bytes, start)[0]
-
-    def has_slots_from(self, first: int) -> bool:
-        vtable = self.Pos - struct.unpack_from("<i", self.Bytes, self.Pos)[0]
-        (size,) = struct.unpack_from("<H", self.Bytes, vtable)
-        return any(self.Bytes[vtable + 4 + 2 * first : vtable + size].tobytes().strip(b"\0"))
+    for slot, field in enumerate(TABLES.get(table, "").split()):
+        if field != "-":
+            name, kind, *default = field.replace("=", ":").split(":")
+            element = kind.strip("[]")
+            absent: Any = None
+            if element != kind:
+                absent = np.empty(0, element) if element in _SCALARS else ()
+            elif kind in _SCALARS:
+                absent = np.dtype(kind).type(float(*default)).item()
+            fields.append(_Field(slot, name, element, element != kind, absent))
+    return fields
 
 
 class Parser:
@@ -95,7 +77,7 @@ class Parser:
     def model(self) -> Record:
         expect(self.data[4:8] == b"TFL3", "a TFLite model, with 'TFL3' at its fifth byte", bytes(self.data[4:8]))
         try:
-            return self._record(tflite.Model, struct.unpack_from("<I", self.data)[0])
+            return self._record("Model", self._follow(0))
         except _BAD_OFFSET as error:
             raise truncated(len(self.data)) from error
 
@@ -107,46 +89,56 @@ class Parser:
             raise truncated(len(self.data))
         return np.frombuffer(self.data, np.uint8, size, offset)
 
-    def _record(self, kind: Any, position: int) -> Record:
+    def _scalar(self, kind: str, position: int) -> Any:
+        if position < 0:  # which `struct` would count from the end
+            raise truncated(len(self.data))
+        return _SCALARS[kind].unpack_from(self.data, position)[0]
+
+    def _follow(self, position: int) -> int:
+        return position + self._scalar("uint32", position)
+
+    def _record(self, table: str, position: int) -> Record:
+        """A table starts with the distance back to its vtable, which holds two sizes and then each field's offset."""
         self.spend(4)
-        table = kind()
-        table._tab = _CheckedTable(self.data, position)
-        fields, slots = _layout(kind)
-        record: Record = {NEWER_FIELDS: True} if table._tab.has_slots_from(slots) else {}
-        for key, name, form in fields:
-            if form == "array":
-                array = getattr(table, f"{name}AsNumpy")()
-                record[key] = array if isinstance(array, np.ndarray) else np.empty(0, np.int32)
-                self.spend(0 if kind is tflite.Buffer else record[key].nbytes)
-            elif form == "list":
-                count = getattr(table, f"{name}Length")()
-                if 4 * count > len(self.data):
-                    raise truncated(len(self.data))
-                record[key] = [self._value(getattr(table, name)(index)) for index in range(count)]
-            elif name == "Details" and record["details_type"] == BLOCKWISE and table.Details():
-                record[key] = self._blockwise(table.Details().Pos)
-            elif name == "BuiltinOptions2" and record[f"{key}_type"] == CASE_OPTIONS and table.BuiltinOptions2():
-                # Like Int32Vector, this newer table is one vector of int32.
-                branches = self._record(tflite.Int32Vector, table.BuiltinOptions2().Pos)
-                record[key] = {"branch_subgraph_indices": branches.pop("values")} | branches
-            elif name in _UNIONS:
-                member = getattr(tflite, enum_names(_UNIONS[name]).get(record[f"{key}_type"], ""), None)
-                found = member and getattr(table, name)()
-                record[key] = self._record(member, found.Pos) if found else {}
+        vtable = position - self._scalar("int32", position)
+        slots = max(self._scalar("uint16", vtable) // 2 - 2, 0)
+        fields = _fields(table)
+        known = fields[-1].slot + 1 if fields else 0
+        self.spend(max(slots - known, 0) // 8)
+        offsets = struct.unpack_from(f"<{slots}H", self.data, vtable + 4)
+        record: Record = {NEWER_FIELDS: True} if any(offsets[known:]) else {}
+        for slot, name, kind, is_vector, absent in fields:
+            offset = offsets[slot] if slot < slots else 0
+            if kind in NAMES:  # a union, whose table the field before it names
+                member = NAMES[kind].get(record[f"{name}_type"], "NONE")
+                record[name] = self._value(member, position + offset) if offset and member != "NONE" else {}
+            elif not offset:
+                record[name] = absent
+            elif is_vector:
+                record[name] = vector = self._vector(kind, position + offset)
+                self.spend(vector.nbytes if isinstance(vector, np.ndarray) and table != "Buffer" else 0)
             else:
-                record[key] = self._value(getattr(table, name)())
+                record[name] = self._value(kind, position + offset)
         return record
 
-    def _blockwise(self, position: int) -> Record:
-        table = _CheckedTable(self.data, position)
-        keys = ("scales", "zero_points", "block_size")
-        record: Record = {key: table.GetSlot(4 + 2 * slot, 0, Int32Flags) for slot, key in enumerate(keys)}
-        return record | ({NEWER_FIELDS: True} if table.has_slots_from(len(keys)) else {})
+    def _value(self, kind: str, position: int) -> Any:
+        if kind in _SCALARS:
+            return self._scalar(kind, position)
+        if kind == "string":
+            characters = self._array("uint8", position)
+            self.spend(characters.size)
+            return characters.tobytes()
+        return self._record(kind, self._follow(position))
 
-    def _value(self, value: Any) -> Any:
-        if isinstance(value, bytes):
-            self.spend(len(value))
-        return self._record(type(value), value._tab.Pos) if hasattr(value, "_tab") else value
+    def _vector(self, kind: str, position: int) -> np.ndarray | list[Record]:
+        if kind in _SCALARS:
+            return self._array(kind, position)
+        first, count = self._follow(position) + 4, self._array("uint32", position).size
+        return [self._value(kind, first + 4 * index) for index in range(count)]
+
+    def _array(self, kind: str, position: int) -> np.ndarray:
+        start = self._follow(position)
+        return np.frombuffer(self.data, kind, self._scalar("uint32", start), start + 4)
 
     def flexbuffer_map(self, raw: np.ndarray) -> Record | None:
         """A custom operator's options, or None if they are not a FlexBuffer map."""

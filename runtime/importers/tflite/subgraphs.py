@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-import tflite
 
 from armlet import ops
 from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operators
@@ -13,6 +12,7 @@ from armlet.graph import Graph, Layer, State, Tensor, numbered
 from armlet.importers.tflite import CONVERTERS, COPYING
 from armlet.importers.tflite.operators import combining_function, operator_name, operator_options, require_known
 from armlet.importers.tflite.records import NEWER_FIELDS, Parser, Record, text
+from armlet.importers.tflite.schema import NAMES
 from armlet.importers.tflite.tensors import (
     Weights,
     block_scales,
@@ -46,7 +46,7 @@ _TYPE_INPUTS = {
     **dict.fromkeys(("FILL", "SCATTER_ND", "SPLIT"), 1),
     **dict.fromkeys(("ONE_HOT", "SPARSE_TO_DENSE"), 2),
 }
-_INDEX_TYPES = {tflite.TensorType.INT32: np.int32, tflite.TensorType.INT64: np.int64}
+_INDEX_TYPES = {code: name.lower() for code, name in NAMES["TensorType"].items() if name in ("INT32", "INT64")}
 _BASIC_LSTM_STATES = (1, 4)
 _INTERMEDIATES = 12  # the most that any kernel has
 
@@ -278,13 +278,15 @@ class Body:
 
     def _block_scales(self, kind: str, slot: int, weights: Tensor, blocking: Record) -> np.ndarray:
         takes_blocks = slot == 1 and kind in CONVERTERS and "block_scales" in CONVERTERS[kind].options
-        if not takes_blocks or blocking.get("zero_points") != -1 or NEWER_FIELDS in blocking:
+        # A block's shape, where there is one, goes before its size.
+        *across, size = [*blocking.get("block_shape", ())] or [1, blocking.get("block_size", 0)]
+        if not takes_blocks or across != [1] or blocking.get("zero_points") != -1 or NEWER_FIELDS in blocking:
             raise UnsupportedError(
                 "armlet has blockwise quantisation only for symmetric rows of dense weights and embeddings"
             )
         scales = self.read(blocking["scales"])
         self.shared.weights.reserve(scales.info)
-        return block_scales(weights.info, scales.value, blocking["block_size"])
+        return block_scales(weights.info, scales.value, int(size))
 
     def _handle(self, tensor: Tensor | None) -> str:
         if tensor in self._handles:

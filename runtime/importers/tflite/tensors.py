@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-import tflite
 
 from armlet.errors import ModelError, UnsupportedError, expect
-from armlet.importers.tflite.records import BLOCKWISE, NEWER_FIELDS, Parser, Record, enum_names, text
+from armlet.importers.tflite.records import NEWER_FIELDS, Parser, Record, text
+from armlet.importers.tflite.schema import NAMES
 from armlet.options import Limits
 from armlet.tensor import Quantization, TensorInfo
 
 Item = TypeVar("Item")
 
-_TYPE_NAMES = enum_names(tflite.TensorType) | {19: "INT2", 20: "UINT4", 21: "FLOAT8_E4M3FN", 22: "FLOAT8_E5M2"}
 _NUMPY_TYPES = "bool float16 float32 float64 complex64 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 _PACKED_BITS = {"INT2": 2, "INT4": 4, "UINT4": 4}
 _DTYPES = {name.upper(): name for name in _NUMPY_TYPES.split()} | {
@@ -33,7 +32,7 @@ def item(items: Sequence[Item], index: int, what: str) -> Item:
 
 
 def type_name(tensor: Record) -> str:
-    return _TYPE_NAMES.get(tensor["type"], f"number {tensor['type']}")
+    return NAMES["TensorType"].get(tensor["type"], f"number {tensor['type']}")
 
 
 def require_computable(tensor: Record) -> None:
@@ -45,7 +44,11 @@ def require_computable(tensor: Record) -> None:
 def blocks(tensor: Record) -> Record | None:
     """For weights that are quantised in blocks: the size of those, and the tensors of their scales and zero points."""
     quantization = tensor["quantization"]
-    return quantization["details"] if quantization and quantization["details_type"] == BLOCKWISE else None
+    return quantization["details"] if quantization and _is_blockwise(quantization) else None
+
+
+def _is_blockwise(quantization: Record) -> bool:
+    return NAMES["QuantizationDetails"].get(quantization["details_type"]) == "BlockwiseQuantization"
 
 
 def block_scales(weights: TensorInfo, scales: np.ndarray | None, size: int) -> np.ndarray:
@@ -84,7 +87,9 @@ def tensor_info(tensor: Record, wide_quantization: bool = False) -> TensorInfo:
     if kind not in _DTYPES:
         raise UnsupportedError(f"armlet has no tensors of type {kind}")
     if NEWER_FIELDS in tensor:
-        raise UnsupportedError(f"tensor {name!r} has {NEWER_FIELDS}, such as a buffer in another file")
+        raise UnsupportedError(f"tensor {name!r} has {NEWER_FIELDS}")
+    if tensor["external_buffer"]:
+        raise UnsupportedError(f"tensor {name!r} has its data in another file")
     dtype, shape, signature = np.dtype(_DTYPES[kind]), tensor["shape"].tolist(), tensor["shape_signature"].tolist()
     try:
         quantizable = dtype.kind in "iu" and (dtype.itemsize < 4 or wide_quantization)
@@ -99,7 +104,7 @@ def tensor_info(tensor: Record, wide_quantization: bool = False) -> TensorInfo:
 
 def read_quantization(record: Record | None, rank: int) -> Quantization | None:
     if record and record["details_type"]:
-        if record["details_type"] == BLOCKWISE:
+        if _is_blockwise(record):
             return None
         raise UnsupportedError("armlet has no custom or multi-axis quantisation")
     # A scale of zero means none, unless a quantiser measured a range and found only zeros there.
@@ -176,7 +181,7 @@ def _sparse_positions(sparsity: Record, info: TensorInfo, file_size: int) -> np.
     positions = np.zeros(1, np.int64)
     for axis, level in zip(order, levels, strict=True):
         extent = extents[axis]
-        if level["format"] == tflite.DimensionType.DENSE:
+        if NAMES["DimensionType"].get(level["format"]) == "DENSE":
             expect(level["dense_size"] == extent, f"a dense axis of {extent} in {info.name!r}", level["dense_size"])
             count = max(len(positions), 1) * extent
             expect(count <= 4 * file_size, f"no more values in {info.name!r} than the file can hold", count)

@@ -92,6 +92,31 @@ def test_options_that_are_meant_for_another_operator_are_passed_over():
     assert_matches_litert(model.to_bytes(), [model.main.feed])
 
 
+@pytest.mark.parametrize("left_out", ["builtinCode", "deprecatedBuiltinCode"])
+@pytest.mark.parametrize("name", ["MUL", "SUB", "MAXIMUM"])
+def test_either_field_may_hold_an_operator_s_code(name, left_out):
+    """ai-edge-quantizer writes only the newer field, and converters before TensorFlow 2.4 only the older."""
+    model = Writer()
+    model.main.outputs = model.main.operator(name, [Input(ROW), Constant(ROW + 2)], [Output()])
+    setattr(model.model.operatorCodes[0], left_out, 0)
+    assert_matches_litert(model.to_bytes(), [model.main.feed])
+
+
+def test_weights_in_another_file_are_refused():
+    with pytest.raises(UnsupportedError, match="in another file"):
+        constant_of(Output(shape=(2,), fields={"external_buffer": 1}))
+
+
+def test_fields_newer_than_the_schema_are_refused(monkeypatch):
+    def with_another_field(builder):
+        builder.StartObject(9)
+        builder.PrependInt32Slot(8, 1, 0)
+
+    monkeypatch.setattr(schema, "MulOptionsStart", with_another_field)
+    with pytest.raises(UnsupportedError, match="newer than armlet's schema"):
+        graph_of(single_operator("MUL", [Input(ROW), Input(ROW)], [Output()], fused_activation_function=0)[0])
+
+
 def test_int4_weights_match_litert():
     packed = np.random.default_rng(0).integers(0, 256, 12, np.uint8)
     weights = Constant(packed, ([0.1, 0.2, 0.3], 0, 0), fields={"type": 17, "shape": [3, 8]})
@@ -100,11 +125,11 @@ def test_int4_weights_match_litert():
     assert_matches_litert(data, [feed])
 
 
-def blockwise(model, zero_points=-1, block_size=32):
+def blockwise(model, zero_points=-1, block_size=32, **fields):
     """int4 weights [4, 64] in two blocks."""
     random = np.random.default_rng(0)
     scales = model.main.tensor(Constant(random.uniform(0.01, 0.1, (4, 2)).astype(np.float16)))
-    details = table("BlockwiseQuantization", scales=scales, zero_points=zero_points, block_size=block_size)
+    details = table("BlockwiseQuantization", scales=scales, zero_points=zero_points, block_size=block_size, **fields)
     quantization = table("QuantizationParameters", details_type=2, details=details)
     fields = {"type": 17, "shape": [4, 64], "quantization": quantization}
     return Constant(random.integers(0, 256, 128, np.uint8), fields=fields)
@@ -130,6 +155,8 @@ def test_blockwise_weights_match_litert(backends):
         ("FULLY_CONNECTED", {"zero_points": 0}, "symmetric"),
         ("FULLY_CONNECTED", {"block_size": 16}, "16 block scales"),
         ("FULLY_CONNECTED", {"block_size": 0}, "blocks of 0"),
+        ("FULLY_CONNECTED", {"block_shape": [1, 16]}, "16 block scales"),
+        ("FULLY_CONNECTED", {"block_shape": [2, 16]}, "rows of dense weights"),
     ],
 )
 def test_other_blockwise_weights_are_refused(operator, keywords, message):
@@ -250,7 +277,7 @@ def test_one_error_lists_every_unsupported_operator():
         "Flex operator",
         "Edge TPU",
         "dilations",
-        "newer",
+        "quant_spec",
         "BFLOAT",
         "STRING",
     ):
@@ -303,5 +330,5 @@ def test_a_damaged_model_gives_a_result_or_an_armlet_error():
 
 
 def test_converters_need_no_parser():
-    code = "import sys, armlet.importers.tflite; assert not {'tflite', 'flatbuffers'} & set(sys.modules)"
+    code = "import sys, armlet.importers.tflite; assert 'flatbuffers' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
