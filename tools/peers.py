@@ -6,12 +6,17 @@ The peers are only ever timed and compared with. Their start-up is timed through
 import os
 from collections.abc import Callable
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Arrays = dict[str, np.ndarray]
 Runner = Callable[[Arrays], Arrays]
+
+_BYTE_PRODUCTS = {
+    *("DynamicQuantizeLSTM", "DynamicQuantizeMatMul", "MatMulInteger", "MatMulIntegerToFloat"),
+    *("QAttention", "QGemm", "QLinearConv", "QLinearMatMul"),
+}
 
 
 def litert(path: str, threads: int, every_tensor: bool = False) -> Runner:
@@ -53,27 +58,47 @@ def litert(path: str, threads: int, every_tensor: bool = False) -> Runner:
     return run
 
 
-def onnxruntime(source: str | bytes, threads: int, every_tensor: bool = False) -> Runner:
-    """With `every_tensor`, the graph is not rewritten, and each node's results are outputs."""
+def onnxruntime(source: str | bytes, threads: int, every_tensor: bool = False, oracle: bool = False) -> Runner:
+    """An `oracle` runs the nodes as they are, and is right on any CPU: byte products saturate on x86 without VNNI.
+
+    `every_tensor` gives an oracle that has each node's results as outputs.
+    """
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime as ort
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
-    if every_tensor:
+    if oracle or every_tensor:
         import onnx
 
-        model = onnx.load(source)  # type: ignore[arg-type]
-        made = {name for node in model.graph.node for name in node.output if name}
+        model = onnx.load_from_string(source) if isinstance(source, bytes) else onnx.load(source)
+        made = {name for node in model.graph.node for name in node.output if name and every_tensor}
         model.graph.output.extend(
             onnx.ValueInfoProto(name=name) for name in made - {x.name for x in model.graph.output}
         )
+        _make_matmul_weights_unsigned(model.graph)
         source = model.SerializeToString()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # This setting works through one of the extended rewrites, so byte products cannot do without those.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        levels, multiplies = ort.GraphOptimizationLevel, any(x.op_type in _BYTE_PRODUCTS for x in model.graph.node)
+        options.graph_optimization_level = levels.ORT_ENABLE_EXTENDED if multiplies else levels.ORT_DISABLE_ALL
     session = ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return lambda feed: dict(zip(names, session.run(names, feed), strict=True))
+
+
+def _make_matmul_weights_unsigned(graph: Any) -> None:
+    """What "session.x64quantprecision" does for the other products. It passes over QLinearMatMul from opset 21."""
+    from onnx import TensorProto, numpy_helper
+
+    signed = {x.name: x for x in graph.initializer if x.data_type == TensorProto.INT8}
+    for number, node in enumerate(graph.node):
+        if node.op_type == "QLinearMatMul" and [node.input[i] in signed for i in (2, 3, 5)] == [False, True, True]:
+            for i in (3, 5):  # the weights, and their zero point
+                unsigned = np.asarray(numpy_helper.to_array(signed[node.input[i]]).view(np.uint8) ^ 0x80)
+                node.input[i] += f" unsigned for node {number}"
+                graph.initializer.append(numpy_helper.from_array(unsigned, node.input[i]))
 
 
 def openvino(path: str, threads: int) -> Runner:

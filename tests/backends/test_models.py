@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import armlet
+from armlet.tools import peers
 from tests.backends.parity import assert_same
 from tests.shared import shared_file
 
@@ -48,11 +49,12 @@ def test_other_batches_share_their_kernels_and_give_each_item_its_own_answer(nam
 
 def test_new_widths_compile_nothing_and_agree_with_onnx_runtime():
     path, rng = shared_file("ppocr_rec_f32.onnx"), np.random.default_rng(0)
-    model, session = armlet.load(path, backends=["neon"]), pytest.importorskip("onnxruntime").InferenceSession(path)
+    pytest.importorskip("onnxruntime")
+    model, peer = armlet.load(path, backends=["neon"]), peers.onnxruntime(str(path), 1, oracle=True)
     kernels = []
     for width in (64, 200, 33, 97, 320):
         feed = {"x": rng.uniform(-1, 1, (1, 3, 48, width)).astype(np.float32)}
-        np.testing.assert_allclose(*model.run(feed).values(), *session.run(None, feed), atol=1e-4)
+        np.testing.assert_allclose(*model.run(feed).values(), *peer(feed).values(), atol=1e-4)
         kernels.append(kernels_in_use(model))
     assert all(later <= kernels[1] for later in kernels[2:])
 

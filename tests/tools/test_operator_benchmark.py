@@ -10,7 +10,7 @@ from armlet.tools.benchmarks.operators import contenders, descriptor_of
 def test_every_engine_does_the_same_work(name):
     case = CASES[name](SIZES["small"])
     descriptor = descriptor_of(case)
-    calls = contenders(case, descriptor, "ref", threads=1)
+    calls = contenders(case, descriptor, "ref", threads=1, oracle=True)
     calls.pop("armlet")(None)
     expected = descriptor.outputs[0].array
     assert calls

@@ -32,8 +32,13 @@ def descriptor_of(case: Case) -> QueueDescriptor:
     return QueueDescriptor(case.op, inputs, [TensorHandle(info) for info in outputs])
 
 
-def contenders(case: Case, descriptor: QueueDescriptor, backend: str, threads: int) -> dict[str, Callable[[Any], Any]]:
-    """A call for each engine that has the operator. Armlet's leaves its result in the descriptor's outputs."""
+def contenders(
+    case: Case, descriptor: QueueDescriptor, backend: str, threads: int, oracle: bool = False
+) -> dict[str, Callable[[Any], Any]]:
+    """A call for each engine that has the operator. Armlet's leaves its result in the descriptor's outputs.
+
+    With `oracle`, the peer is set up to be right on any CPU, instead of as users run it.
+    """
     workload = get_backend(backend).create_workload_factory(Options(threads=threads)).create_workload(descriptor)
     calls: dict[str, Callable[[Any], Any]] = {"armlet": lambda _: workload.execute()}
     if numpy := case.numpy:
@@ -41,7 +46,7 @@ def contenders(case: Case, descriptor: QueueDescriptor, backend: str, threads: i
         calls["numpy"] = lambda _: numpy(*arrays)
     if case.node and "onnxruntime" in peers.installed_peers():
         model, feed = _single_node_model(case.node)
-        run = peers.onnxruntime(model, threads)
+        run = peers.onnxruntime(model, threads, oracle=oracle)
         calls["onnxruntime"] = lambda _: run(feed)["output"]
     return calls
 

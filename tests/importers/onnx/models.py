@@ -6,6 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 import armlet
+from armlet.tools import peers
 
 
 class Fed:
@@ -77,11 +78,8 @@ def run(proto, feeds, backend="ref", **options):
 
 
 def run_peer(proto, feeds):
-    ort = pytest.importorskip("onnxruntime")
-    options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return ort.InferenceSession(proto.SerializeToString(), options).run(None, feeds)
+    pytest.importorskip("onnxruntime")
+    return list(peers.onnxruntime(proto.SerializeToString(), 1, oracle=True)(feeds).values())
 
 
 def assert_agrees(proto, feeds, backend="ref", atol=1e-5):

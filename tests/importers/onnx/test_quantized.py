@@ -9,8 +9,7 @@ from tests.importers.onnx.models import Fed, assert_agrees, case, f32, normal, r
 
 U8, I8, I32 = np.uint8, np.int8, np.int32
 IMAGE, ROWS = stored(U8, 2, 4, 5, 6), stored(U8, 3, 8)
-# Weights of seven bits, since ONNX Runtime's products saturate on some x86 cores.
-FILTERS, COLUMNS = stored(I8, 6, 2, 3, 3) // 2, stored(I8, 8, 6) // 2
+FILTERS, COLUMNS = stored(I8, 6, 2, 3, 3), stored(I8, 8, 6)
 SCALES, BIAS = np.abs(normal(6)) / 50 + 0.001, stored(np.int16, 6).astype(I32)
 A, B, Y = (np.float32(0.05), U8(120)), (np.float32(0.02), U8(7)), (np.float32(0.08), U8(100))
 W, PER_COLUMN = (np.float32(0.01), I8(0)), (SCALES, np.zeros(6, I8))
@@ -148,6 +147,11 @@ def test_dynamic_quantize_lstm_quantises_its_input_and_each_state(dtype, zero_po
     operands = Fed(normal(4, 2, 2)), *weights, None, None, None, normal(count, 9), *per_tensor, *per_row
     example = single("com.microsoft.DynamicQuantizeLSTM", *operands, outputs=3, hidden_size=3, direction=direction)
     assert_agrees(*example, backend)
+
+
+def test_neither_armlet_nor_its_oracle_saturates_byte_products():
+    example = single("MatMulInteger", Fed(np.full((1, 8), 255, U8)), np.full((8, 1), 127, I8))
+    assert run(*example, "neon")[0].item() == run_peer(*example)[0].item() == 8 * 255 * 127
 
 
 def test_four_bit_weights_dequantize_in_blocks():
