@@ -60,14 +60,31 @@ def _pixels(path: Path, mode: str, width: int, height: int) -> np.ndarray:
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
+        size = (image.width if width == OPEN else width, image.height if height == OPEN else height)
+        if image.mode.startswith(("I", "F")):  # deep grey, which `convert` would clip and round
+            values = np.asarray(image, np.float32)
+            is_16_bit = image.mode.startswith("I;16") or (image.mode == "I" and file.format in ("PNG", "PPM"))
+            white = 65535 if is_16_bit else _white_level(values, is_float=image.mode == "F")
+            grey = np.asarray(Image.fromarray(values * 255 / white).resize(size, Image.Resampling.BILINEAR))
+            return np.dstack([np.full_like(grey, 255) if channel == "A" else grey for channel in mode])
+        if image.has_transparency_data and mode != "RGBA":
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        return np.atleast_3d(np.array(image.convert(mode).resize(size, Image.Resampling.BILINEAR), np.float32))
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"expected an image in {str(path)!r}: {error}") from error
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data and mode != "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    size = (image.width if width == OPEN else width, image.height if height == OPEN else height)
-    return np.atleast_3d(np.array(image.convert(mode).resize(size, Image.Resampling.BILINEAR), np.float32))
+
+
+def _white_level(values: np.ndarray, is_float: bool) -> int:
+    """Floats and 32-bit integers have no fixed range, so it is the usual one that the values clearly belong to."""
+    low, high = values.min(), values.max()
+    levels = (1, 255, 65535) if is_float else (255, 65535)
+    for white in levels:
+        overshoot = white / 100  # as filters leave
+        is_lit = white == levels[0] or high >= white / 16
+        if is_lit and low >= -overshoot and high <= white + overshoot:
+            return white
+    ranges = " or ".join(f"0 to {white}" for white in levels)
+    raise ValueError(f"its pixels go from {low:g} to {high:g}, not {ranges}; scale them, or pass the tensor as .npy")
 
 
 def _normalization(

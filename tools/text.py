@@ -5,7 +5,7 @@ from pathlib import Path
 
 from armlet.errors import InputError
 
-_NUMBERED_LABEL = re.compile(r"(\d+)[\s:]+(\S.*)")
+_NUMBERED_LABEL = re.compile(r"(\d{1,9})[\s:]+(\S.*)")
 
 
 def printable(text: object) -> str:
@@ -22,15 +22,23 @@ def read_lines(path: Path) -> list[str]:
     return [line.strip() for line in text.rstrip().split("\n")]
 
 
-def read_labels(path: Path) -> dict[int, str]:
-    """Class names by index, from a file with one on each line. Every line may start with its index."""
+def read_labels(path: Path) -> list[dict[int, str]]:
+    """Each way to read a file with a class on each line as names by index, the likeliest first.
+
+    A leading number may be an index or part of the name, as in "20 km/h", and a blank line may be a class without a
+    name or only a gap. The number of classes in the model tells which.
+    """
     lines = read_lines(path)
-    numbered = [_NUMBERED_LABEL.fullmatch(line) for line in lines if line]
-    if not numbered:
+    filled = [line for line in lines if line]
+    if not filled:
         raise InputError(f"expected a label on each line of {str(path)!r}, got an empty file")
-    if all(numbered):
-        return {int(match[1]): match[2] for match in numbered if match}
-    return dict(enumerate(lines))
+    readings = [dict(enumerate(lines)), dict(enumerate(filled))]
+    numbered = {int(match[1]): match[2] for match in map(_NUMBERED_LABEL.fullmatch, filled) if match}
+    if len(numbered) < len(filled):
+        return readings
+    # What follows a quantity is its unit, which repeats.
+    are_names = 3 * len(set(numbered.values())) > 2 * len(numbered)
+    return [numbered, *readings] if are_names else [*readings, numbered]
 
 
 def shortened(name: str, most: int = 48) -> str:

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -188,3 +189,40 @@ def test_a_drawing_shows_names_as_text(armlet_command, hostile, tmp_path):
     texts = [element.text for element in svg.iterfind(".//{*}text")]
     assert {printable(HOSTILE), printable(f"out{HOSTILE}"), "MatMul on ref"} <= set(texts)
     assert len(svg.findall(".//{*}g[@class='edge']")) == 4
+
+
+@pytest.mark.parametrize(
+    ("lines", "label"),
+    [
+        (["20 km/h", "30 km/h", "50 km/h"], "30 km/h"),
+        (["0 stars", "1 star", "2 stars"], "1 star"),
+        (["1 cent", "2 euros", "5 pounds"], "2 euros"),
+        (["2 c", "0 a", "1 b"], "b"),
+        (["1 b", "2 c"], "b"),
+        (["", "a", "", "b", "", "c"], "b"),
+        (["", "b", "c"], "b"),
+    ],
+)
+def test_the_model_settles_how_labels_are_read(armlet_command, tmp_path, lines, label):
+    net = armlet.Network()
+    net.output("y", net.relu(net.input("x", [3])))
+    armlet.compile(net, tmp_path / "m.armlet", backends=["ref"])
+    (tmp_path / "x.txt").write_text("1 7 2")
+    (tmp_path / "labels.txt").write_text("\n".join(lines))
+    arguments = [tmp_path / "m.armlet", tmp_path / "x.txt", "--labels", tmp_path / "labels.txt", "-c", "ref"]
+    assert armlet_command("run", *arguments, "--json")["classes"][0] == {"index": 1, "label": label, "score": 7}
+
+
+@pytest.mark.parametrize(("stream", "arguments"), [("stdout", []), ("stdout", ["-h"]), ("stderr", ["--wrong"])])
+def test_a_closed_pipe_is_not_a_divergence(classifier, stream, arguments):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "armlet.tools", "compare", classifier, "-c", "ref", *arguments]
+    result = subprocess.run(command, **{"stderr": subprocess.PIPE, stream: writer})
+    os.close(writer)
+    assert (result.returncode, result.stderr or b"") == (141, b"")
+
+
+def test_a_fault_of_its_own_is_not_a_divergence(armlet_command, classifier, monkeypatch):
+    monkeypatch.setattr("armlet.tools.cli.options.Request.load", Mock(side_effect=KeyError("lost")))
+    assert "KeyError: 'lost'" in armlet_command("compare", classifier, code=70)

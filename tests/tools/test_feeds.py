@@ -32,9 +32,9 @@ def test_text_files_read_the_same_however_they_were_saved(tmp_path, form):
     path.write_bytes(SAVED_FORMS[form]("1 -2.5\n3e1\t4\n").encode())
     assert read(path, (2, 2)).tolist() == [[1, -2.5], [30, 4]]
     path.write_bytes(SAVED_FORMS[form]("café\n\n3 toed sloth\n").encode())
-    assert read_labels(path) == {0: "café", 1: "", 2: "3 toed sloth"}
+    assert read_labels(path)[0] == {0: "café", 1: "", 2: "3 toed sloth"}
     path.write_bytes(SAVED_FORMS[form]("0  person\n2: fire hydrant\n").encode())
-    assert read_labels(path) == {0: "person", 2: "fire hydrant"}
+    assert read_labels(path)[0] == {0: "person", 2: "fire hydrant"}
 
 
 @pytest.mark.parametrize(
@@ -203,3 +203,21 @@ def test_saved_outputs_read_back(tmp_path):
     assert read(tmp_path / "b.txt", (), bool)
     with pytest.raises(OptionError, match="each of the 2 outputs"):
         save_outputs(outputs, [tmp_path / "a.npy"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "white"), [("float32", 1), ("float32", 255), ("float32", 65535), ("int32", 255), ("int32", 65535)]
+)
+def test_a_deep_tiff_is_read_in_the_range_that_it_uses(tmp_path, dtype, white):
+    shades = np.array([[0, 0.2], [0.6, 0.8]])
+    Image.fromarray((shades * white).round(3).astype(dtype)).save(tmp_path / "x.tif")
+    np.testing.assert_allclose(read(tmp_path / "x.tif", (2, 2)), shades, atol=1e-6)
+    colour = read(tmp_path / "x.tif", (2, 2, 4), np.uint8)
+    assert colour[1].tolist() == [[153, 153, 153, 255], [204, 204, 204, 255]]
+
+
+@pytest.mark.parametrize("odd", [-1, 3, 1e6, np.nan])
+def test_a_float_image_of_no_usual_range_is_refused(tmp_path, odd):
+    Image.fromarray(np.float32([[0, 0.5], [1, odd]])).save(tmp_path / "x.tif")
+    with pytest.raises(InputError, match=r"pixels go from .*\.npy"):
+        read(tmp_path / "x.tif", (2, 2))

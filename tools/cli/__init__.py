@@ -1,5 +1,7 @@
 """The `armlet` command. Each subcommand imports the runtime only when it runs, so that help is quick."""
 
+import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,33 +19,46 @@ from armlet.tools.cli.run import run
 from armlet.tools.text import printable
 
 _EXIT_CODES = {click.UsageError: 2, OptionError: 2, UnsupportedError: 4, InputError: 5, ArmletError: 3, OSError: 6}
-_INTERRUPTED = 130
+# Python and click would exit with 1 for each of these, which means that a comparison diverged.
+_INTERNAL_ERROR, _INTERRUPTED, _CLOSED_PIPE = 70, 130, 141
 
 
 @contextmanager
-def _short_errors() -> Iterator[None]:
+def _exit_codes() -> Iterator[None]:
     try:
-        yield
-    except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
-        raise
-    except KeyboardInterrupt:  # click would exit with 1, which means that a comparison diverged
+        try:
+            yield
+        except (click.exceptions.Exit, click.exceptions.NoArgsIsHelpError, BrokenPipeError):
+            raise
+        except Exception as error:
+            raise click.exceptions.Exit(_report(error)) from error
+    except KeyboardInterrupt:
         raise click.exceptions.Exit(_INTERRUPTED) from None
-    except (click.UsageError, ArmletError, OSError) as error:
-        message = error.format_message() if isinstance(error, click.UsageError) else str(error)
-        lines = message.split("\n") if isinstance(error, UnsupportedError) else [message]  # it lists operators
-        failure = click.ClickException("\n".join(map(printable, lines)))
-        cause = error.__cause__ if isinstance(error, OptionError) and isinstance(error.__cause__, OSError) else error
-        failure.exit_code = next(code for kind, code in _EXIT_CODES.items() if isinstance(cause, kind))  # type: ignore[misc]
-        raise failure from error
+    except BrokenPipeError:
+        for stream in (sys.stdout, sys.stderr):  # Python flushes them as it exits, which would fail again
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        raise click.exceptions.Exit(_CLOSED_PIPE) from None
+
+
+def _report(error: Exception) -> int:
+    """Print the error, and give its exit code."""
+    if not isinstance(error, tuple(_EXIT_CODES)):
+        sys.excepthook(type(error), error, error.__traceback__)
+        return _INTERNAL_ERROR
+    message = error.format_message() if isinstance(error, click.UsageError) else str(error)
+    lines = message.split("\n") if isinstance(error, UnsupportedError) else [message]  # it lists operators
+    click.ClickException("\n".join(map(printable, lines))).show()
+    cause = error.__cause__ if isinstance(error, OptionError) and isinstance(error.__cause__, OSError) else error
+    return next(code for kind, code in _EXIT_CODES.items() if isinstance(cause, kind))
 
 
 class _Commands(click.Group):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        with _short_errors():
+        with _exit_codes():
             return super().parse_args(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
-        with _short_errors():
+        with _exit_codes():
             return super().invoke(ctx)
 
 
@@ -59,5 +74,6 @@ def main() -> None:
 
     \b
     Exit codes: 0 done, 1 a comparison diverged, 2 wrong usage, 3 a malformed model,
-    4 an unsupported model, 5 a wrong input, 6 a file that cannot be read or written.
+    4 an unsupported model, 5 a wrong input, 6 a file that cannot be read or written,
+    70 a fault in armlet, 130 Ctrl-C, 141 the output's pipe was closed.
     """

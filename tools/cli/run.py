@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -50,7 +51,7 @@ def run(
     from armlet.quantization import dequantize
     from armlet.tools.feeds import save_outputs
 
-    names = read_labels(labels) if labels else None
+    readings = read_labels(labels) if labels else None
     model = request.load()
     feed = request.feed(model.inputs)
     times = []
@@ -60,7 +61,7 @@ def run(
         times.append(time.perf_counter() - start)
     real = stored | {x.name: dequantize(stored[x.name], x) for x in model.outputs if x.quantization}
     outputs = real if dequantize_output else stored
-    classes = _top_classes(real, names, top) if names else []
+    classes = _top_classes(real, readings, top) if readings else []
     if files:
         save_outputs(outputs, files)
     seconds = sorted(times)[(iterations - 1) // 2]
@@ -85,18 +86,18 @@ def run(
     )
 
 
-def _top_classes(outputs: dict[str, np.ndarray], labels: dict[int, str], top: int) -> list[dict[str, Any]]:
-    classes = max(labels) + 1
-    # ImageNet lists often start with a background class that the model lacks.
-    skips = (0, 1) if labels.get(0, "").lower().strip("_") in ("background", "dummy", "???") else (0,)
-    for skipped in skips:
-        for array in outputs.values():
-            if array.size == classes - skipped:
+def _top_classes(outputs: dict[str, np.ndarray], readings: list[dict[int, str]], top: int) -> list[dict[str, Any]]:
+    """The best scores of the first output that has one for each label, in the first reading that fits any."""
+    for labels in readings:
+        # ImageNet lists often start with a background class that the model lacks.
+        skips = (0, 1) if labels.get(0, "").lower().strip("_") in ("background", "dummy", "???") else (0,)
+        for skipped, array in itertools.product(skips, outputs.values()):
+            if array.size == max(labels) + 1 - skipped:
                 scores = array.ravel().astype(float)
                 best = (-scores).argsort(kind="stable")[:top].tolist()
                 return [{"index": i, "label": labels.get(i + skipped, ""), "score": scores[i]} for i in best]
     sizes = ", ".join(map(_typed, outputs.values()))
-    raise InputError(f"expected an output with one score for each of the {classes} labels, got {sizes}")
+    raise InputError(f"expected an output with one score for each of the {max(readings[0]) + 1} labels, got {sizes}")
 
 
 def _described(array: np.ndarray) -> dict[str, Any]:
