@@ -1,5 +1,6 @@
 """A neural-network inference runtime for Arm boards: `armlet.load(path).run(x)`."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from armlet.workload import WorkloadFactory as WorkloadFactory
 
 __version__ = "0.1.0"
+
+if sys.platform == "win32":
+    raise ImportError("armlet runs on Linux and macOS. On Windows, install and run it inside WSL")
 
 # Names are imported on first use, so that a warm start and `armlet --help` pay only for what they touch.
 _EXPORTS = {

@@ -1,14 +1,30 @@
 """Which targets this machine can run."""
 
 import functools
+import itertools
 import json
 import os
+import re
 import sys
+from collections import Counter
 from typing import NamedTuple
 
 from armlet import cache
 from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target, find_target
 from armlet.options import Options
+
+_CPU_LISTING = "/proc/cpuinfo"
+
+# Arm's own cores by part number, roughly from the fastest to the slowest.
+_ARM_IMPLEMENTER = 0x41
+_ARM_CORES = {
+    0xD85: "Cortex-X925", 0xD84: "Neoverse-V3", 0xD82: "Cortex-X4", 0xD4F: "Neoverse-V2", 0xD4E: "Cortex-X3",
+    0xD48: "Cortex-X2", 0xD40: "Neoverse-V1", 0xD44: "Cortex-X1", 0xD8E: "Neoverse-N3", 0xD87: "Cortex-A725",
+    0xD81: "Cortex-A720", 0xD4D: "Cortex-A715", 0xD49: "Neoverse-N2", 0xD47: "Cortex-A710", 0xD4B: "Cortex-A78C",
+    0xD42: "Cortex-A78AE", 0xD41: "Cortex-A78", 0xD0D: "Cortex-A77", 0xD0C: "Neoverse-N1", 0xD0B: "Cortex-A76",
+    0xD0A: "Cortex-A75", 0xD09: "Cortex-A73", 0xD08: "Cortex-A72", 0xD07: "Cortex-A57", 0xD80: "Cortex-A520",
+    0xD46: "Cortex-A510", 0xD05: "Cortex-A55", 0xD03: "Cortex-A53", 0xD04: "Cortex-A35",
+}  # fmt: skip
 
 
 class Host(NamedTuple):
@@ -16,7 +32,7 @@ class Host(NamedTuple):
     features: frozenset[str]
 
     def runs(self, target: Target) -> bool:
-        return target.arch == HOST_ARCH and target.needs <= self.features
+        return (target.arch, target.system) == (HOST_ARCH, sys.platform) and target.needs <= self.features
 
     @property
     def target(self) -> Target:
@@ -26,13 +42,14 @@ class Host(NamedTuple):
 @functools.cache
 def host() -> Host:
     """cpuinfo takes longer than a warm start does, so its answer is cached for as long as the CPU is the same."""
-    key = f"cpu {_identity()}"
-    if (stored := cache.read(key)) is not None:
+    identity = _identity()
+    if identity and (stored := cache.read(f"cpu {identity}")) is not None:
         cpu, features = json.loads(bytes(stored))
     else:
         cpu, features = _probe()
-        cache.write(key, json.dumps([cpu, features]).encode())
-    return Host(cpu, frozenset(features))
+        if identity:
+            cache.write(f"cpu {identity}", json.dumps([cpu, features]).encode())
+    return Host(_arm_cores(identity) or cpu, frozenset(features))
 
 
 def _probe() -> tuple[str, list[str]]:
@@ -52,14 +69,31 @@ def _probe() -> tuple[str, list[str]]:
 
 
 def _identity() -> str:
-    """Text that is quick to get and differs between CPUs, as when a board's SD card is moved to another."""
+    """Text that is quick to get and differs between CPUs, as when a board's SD card is moved to another.
+
+    It is empty where the system will not say, as in a chroot or a service without /proc.
+    """
     if sys.platform != "linux":
         return str(os.uname())
-    with open("/proc/cpuinfo") as listing:
-        first_core = iter(listing.readline, "\n")
-        stable = ("flags", "Features", "model", "CPU implementer", "CPU part", "isa")
-        lines = [line for _, line in zip(range(64), first_core, strict=False) if line.startswith(stable)]
-    return HOST_ARCH + "".join(lines)
+    stable = ("flags", "Features", "model", "CPU implementer", "CPU part", "isa")
+    try:
+        with open(_CPU_LISTING, errors="replace") as listing:
+            # An x86 server's listing is slow to read whole, and its cores are all alike.
+            lines = itertools.takewhile(str.strip, listing) if HOST_ARCH == "x86_64" else listing
+            text = "".join(line for line in lines if line.startswith(stable))
+    except OSError:
+        return ""
+    return text and f"{HOST_ARCH}\n{text}"
+
+
+def _arm_cores(identity: str) -> str:
+    """Such as "4x Cortex-A76 + 4x Cortex-A55", where cpuinfo names only one kind. Empty unless all are known."""
+    found = re.findall(r"CPU implementer\s*: (0x[0-9a-f]+)\nCPU part\s*: (0x[0-9a-f]+)", identity)
+    counts = Counter(_ARM_CORES.get(int(part, 16)) if int(by, 16) == _ARM_IMPLEMENTER else None for by, part in found)
+    if None in counts:
+        return ""
+    names = [name for name in _ARM_CORES.values() if name in counts]
+    return " + ".join(f"{counts[name]}x {name}" if len(names) > 1 else name for name in names)
 
 
 def chosen_target(options: Options) -> Target:

@@ -70,6 +70,7 @@ class Launcher(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Program(Precompiled):
     target: str
+    system: str
     code: tuple[Code, ...]
     launcher: Launcher
     phases: tuple[Phase, ...]

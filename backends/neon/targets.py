@@ -30,6 +30,7 @@ class Target(NamedTuple):
     l1_bytes: int = 32 << 10
     l2_bytes: int = 256 << 10
     """The share of the second-level cache that one core can count on."""
+    wanted_system: str = sys.platform
 
     @property
     def arch(self) -> str:
@@ -37,8 +38,8 @@ class Target(NamedTuple):
 
     @property
     def system(self) -> str:
-        """Code for the host's architecture is for its operating system too. Any other is for a Linux board."""
-        return sys.platform if self.arch == HOST_ARCH else "linux"
+        """The operating system that the code is for. Code for another architecture is for a Linux board."""
+        return self.wanted_system if self.arch == HOST_ARCH else "linux"
 
     @property
     def lanes(self) -> int:
@@ -98,12 +99,15 @@ ALIASES = {
 
 
 def find_target(name: str) -> Target:
-    """The target for an instruction set, core or board. Case and punctuation do not matter."""
+    """The target for an instruction set, core or board. Case and punctuation do not matter.
+
+    A core or a board runs Linux, whatever compiles for it.
+    """
 
     def plain(text: str) -> str:
         return "".join(filter(str.isalnum, str(text).lower()))
 
     for known in (*TARGETS, *ALIASES):
         if plain(known) == plain(name):
-            return TARGETS[ALIASES.get(known, known)]
+            return TARGETS.get(known) or TARGETS[ALIASES[known]]._replace(wanted_system="linux")
     raise OptionError(f"unknown target {name!r}: expected one of {', '.join([*TARGETS, *ALIASES])}")

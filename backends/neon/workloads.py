@@ -60,10 +60,11 @@ class ProgramWorkload(Workload):
         self, descriptor: QueueDescriptor, program: Program, inputs: Sequence[TensorHandle], threads: int
     ) -> None:
         super().__init__(descriptor)
-        target = TARGETS[program.target]
+        target = TARGETS[program.target]._replace(wanted_system=program.system)
         if not host().runs(target):
             raise OptionError(
-                f"this CPU ({host().cpu}) cannot run the target {target.name}: its own is {host().target.name}"
+                f"this machine ({host().cpu}) cannot run the target {target.name} for {target.system}: "
+                f"its own is {host().target.name} for {host().target.system}"
             )
         self.program, self._inputs, self._threads = program, inputs, threads
         self._loaded = LoadedProgram(program, threads)

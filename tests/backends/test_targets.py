@@ -8,7 +8,8 @@ import pytest
 
 import armlet
 from armlet import Network, Options, Quantization, TensorInfo, ops
-from armlet.backends.neon import detection, report
+from armlet.backends.neon import detection, report, targets
+from armlet.backends.neon.compiler import codegen
 from armlet.backends.neon.detection import Host
 from armlet.backends.neon.targets import TARGETS, find_target
 
@@ -134,3 +135,54 @@ def test_a_foreign_target_is_refused_not_run():
     foreign = next(name for name, target in TARGETS.items() if not detection.host().runs(target))
     with pytest.raises(armlet.OptionError, match=foreign):
         armlet.load(convolution("float32"), target=foreign).run(np.zeros((1, 20, 20, 256), np.float32))
+
+
+def listing(*parts):
+    core = "processor\t: {}\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU variant\t: 0x2\nCPU part\t: {:#x}\n\n"
+    return "".join(core.format(number, part) for number, part in enumerate(parts))
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        (listing(*[0xD05] * 4, *[0xD0B] * 4), "4x Cortex-A76 + 4x Cortex-A55"),
+        (listing(*[0xD03] * 4, 0xD08, 0xD08), "2x Cortex-A72 + 4x Cortex-A53"),
+        (listing(0xD08, 0xD08), "Cortex-A72"),
+        (listing(0xD05, 0xFFF), "probed"),
+    ],
+    ids=["rk3588", "rk3399", "pi 4", "unknown"],
+)
+def test_every_kind_of_core_is_named(monkeypatch, tmp_path, text, name):
+    (tmp_path / "cpuinfo").write_text(text)
+    monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(detection, "HOST_ARCH", "aarch64")
+    monkeypatch.setattr(detection, "_CPU_LISTING", tmp_path / "cpuinfo")
+    monkeypatch.setattr(detection, "_probe", lambda: ("probed", []))
+    assert detection.host.__wrapped__().cpu == name
+
+
+def test_without_a_listing_the_cpu_is_probed_each_time(monkeypatch, tmp_path):
+    monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.setattr(detection, "_CPU_LISTING", tmp_path / "missing")
+    monkeypatch.setattr(detection, "_probe", iter([("pi 5", ["asimddp"]), ("pi 4", [])]).__next__)
+    assert [detection.host.__wrapped__().cpu for _ in range(2)] == ["pi 5", "pi 4"]
+
+
+def test_windows_is_told_what_to_use():
+    script = "import sys; sys.platform = 'win32'; import armlet"
+    assert "inside WSL" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+
+
+def test_on_a_mac_a_board_gets_elf_and_its_code_is_not_run(monkeypatch):
+    for module in (targets, detection, codegen):
+        monkeypatch.setattr(module, "HOST_ARCH", "aarch64")
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setitem(TARGETS, "neon-dotprod", TARGETS["neon-dotprod"]._replace(wanted_system="darwin"))
+    monkeypatch.setattr(codegen.llvm, "get_process_triple", lambda: "arm64-apple-darwin")
+    mac, own, board = Host("M1", frozenset({"asimddp"})), find_target("neon-dotprod"), find_target("raspberry-pi-5")
+    empty = "define void @f() { ret void }"
+    magic = [codegen._machine.__wrapped__(x).emit_object(codegen.llvm.parse_assembly(empty))[:4] for x in (own, board)]
+    assert magic == [b"\xcf\xfa\xed\xfe", b"\x7fELF"]
+    assert (mac.runs(own), mac.runs(board), board.system) == (True, False, "linux")

@@ -7,18 +7,22 @@ import sys
 from llvmlite import binding as llvm
 from numba.core.compiler_lock import global_compiler_lock
 
+from armlet.backends.neon.compiler import errata
 from armlet.backends.neon.compiler.frontend import llvm_modules
 from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.targets import HOST_ARCH, Target
+from armlet.errors import UnsupportedError
 
 
 @functools.cache
 def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    triple = llvm.get_process_triple() if target.arch == HOST_ARCH else f"{target.arch}-unknown-linux-gnu"
+    is_native = (target.arch, target.system) == (HOST_ARCH, sys.platform)
+    triple = llvm.get_process_triple() if is_native else f"{target.arch}-unknown-linux-gnu"
+    features = ",".join(filter(None, [target.features, errata.FEATURE if errata.applies_to(target) else ""]))
     return llvm.Target.from_triple(triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, features, opt=2, reloc="pic", codemodel="small"
     )
 
 
@@ -47,7 +51,21 @@ def _optimized(unit: Unit, symbol: str) -> llvm.ModuleRef:
 
 
 def object_code(unit: Unit, symbol: str) -> bytes:
-    return _machine(unit.target).emit_object(_optimized(unit, symbol))
+    return _emitted(_optimized(unit, symbol), unit.target)
+
+
+def _emitted(module: llvm.ModuleRef, target: Target) -> bytes:
+    machine = _machine(target)
+    if not errata.applies_to(target):
+        return machine.emit_object(module)
+    for shift in errata.SHIFTS:
+        placed = llvm.parse_assembly(errata.page_start(shift))
+        placed.triple, placed.data_layout = module.triple, module.data_layout
+        placed.link_in(module, preserve=True)
+        code = machine.emit_object(placed)
+        if not errata.has_adrp_at_page_end(code):
+            return code
+    raise UnsupportedError("a kernel has no place in a page that is safe from the Cortex-A53's erratum 843419")
 
 
 def assembly(unit: Unit) -> str:

@@ -100,6 +100,7 @@ def link(context: Context) -> Program:
         outputs=tuple(x.info for x in graph.outputs.values()),
         fusion=tuple(context.notes.get(x, "" if x in computed else "addressing only") for x in graph.layers),
         target=target.name,
+        system=target.system,
         code=tuple(code.values()),
         launcher=Launcher(*(numbers[unit] for unit in _launcher_units(target))),
         phases=tuple(phases),
