@@ -1,5 +1,6 @@
 """A model's inputs from what a command line names: files, numbers or noise. And its outputs back into files."""
 
+import csv
 import math
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -148,14 +149,13 @@ def _number(word: str) -> int | float | None:
 
 
 def _read_numbers(path: Path, info: TensorInfo) -> np.ndarray:
-    """ExecuteNetwork's format: every element in row-major order, separated by white space. Commas too, in a .csv."""
-    numbers = []
-    for row, line in enumerate(read_lines(path), start=1):
-        for word in (line.replace(",", " ") if path.suffix.lower() == ".csv" else line).split():
+    """ExecuteNetwork's format: every element in row-major order, separated by white space. Or a .csv's cells."""
+    numbers, lines = [], read_lines(path)
+    rows = _csv_words(lines, path) if path.suffix.lower() == ".csv" else [line.split() for line in lines]
+    for row, words in enumerate(rows, start=1):
+        for word in words:
             if (number := _number(word)) is None:
-                raise InputError(
-                    f"{str(path)!r}, line {row}: expected numbers such as -1.5 between spaces, got {word[:40]!r}"
-                )
+                raise InputError(f"{str(path)!r}, line {row}: expected a number such as -1.5, got {word[:40]!r}")
             numbers.append(number)
     shape = list(smallest_shape(info))
     if OPEN in info.shape:  # the last open axis takes what is left
@@ -163,6 +163,19 @@ def _read_numbers(path: Path, info: TensorInfo) -> np.ndarray:
     if len(numbers) != math.prod(shape):
         raise InputError(f"expected {math.prod(shape):,} numbers for {info}, got {len(numbers):,} in {str(path)!r}")
     return np.array(numbers).reshape(shape)
+
+
+def _csv_words(lines: list[str], path: Path) -> list[list[str]]:
+    """The words of each row. A missing value stays, as an empty word, since skipping it would shift all the rest."""
+    delimiter = ";" if any(";" in line for line in lines) else ","
+    try:
+        rows = [row if any(row) else [] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    except csv.Error as error:
+        raise InputError(f"expected a table of numbers in {str(path)!r}: {error}") from error
+    filled = [row for row in rows if row]
+    if len(set(map(len, filled))) > 1 or not any(row[-1] for row in filled):  # the lines end in a delimiter
+        rows = [row[:-1] if row[-1:] == [""] else row for row in rows]
+    return [[word for cell in row for word in cell.split() or [""]] for row in rows]
 
 
 def _typed(array: np.ndarray, info: TensorInfo, settings: Preprocessing) -> np.ndarray:

@@ -221,3 +221,16 @@ def test_a_float_image_of_no_usual_range_is_refused(tmp_path, odd):
     Image.fromarray(np.float32([[0, 0.5], [1, odd]])).save(tmp_path / "x.tif")
     with pytest.raises(InputError, match=r"pixels go from .*\.npy"):
         read(tmp_path / "x.tif", (2, 2))
+
+
+@pytest.mark.parametrize("text", ["1.5;2\n3;4", '"1.5","2"\n"3", "4"', "1.5,2,\n,,\n3,4,", "1.5, 2,\n3, 4"])
+def test_a_table_as_spreadsheets_save_it(tmp_path, text):
+    (tmp_path / "x.csv").write_text(text)
+    assert read(tmp_path / "x.csv", (None,)).tolist() == [1.5, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("text", "got"), [("1,2,3\n4,,6", ""), ("1,2\n3,", ""), ("1;2\n3,5;4", "3,5")])
+def test_a_cell_that_would_shift_the_rest_is_refused(tmp_path, text, got):
+    (tmp_path / "x.csv").write_text(text)
+    with pytest.raises(InputError, match=f"line 2: .* got '{got}'"):
+        read(tmp_path / "x.csv", (None,))

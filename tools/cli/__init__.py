@@ -1,5 +1,6 @@
 """The `armlet` command. Each subcommand imports the runtime only when it runs, so that help is quick."""
 
+import io
 import os
 import sys
 from collections.abc import Iterator
@@ -77,3 +78,5 @@ def main() -> None:
     4 an unsupported model, 5 a wrong input, 6 a file that cannot be read or written,
     70 a fault in armlet, 130 Ctrl-C, 141 the output's pipe was closed.
     """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a label or a name may have letters that the terminal lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
