@@ -70,8 +70,8 @@ def loop(
     expect(len(body.inputs) == 2 + len(arguments), f"a body with {2 + len(arguments)} inputs", len(body.inputs))
     if body not in _BODIES:
         (trip, *inputs), outputs = body.inputs.values(), list(body.outputs.values())
-        counted_only = count and not condition  # the standard then ignores the condition that the body gives
-        _BODIES[body] = _counted(list(body.layers), trip, inputs, outputs, None if counted_only else outputs[0])
+        # The standard ignores the body's condition if the node has none, but that is how exporters write `break`.
+        _BODIES[body] = _counted(list(body.layers), trip, inputs, outputs, outputs[0])
     count = net.reshape(count, ()) if count else net.constant(np.iinfo(np.int64).max)
     trip_shape, condition_shape = ([1] * x.rank for x in list(body.inputs.values())[:2])
     condition = condition or net.constant(np.ones(condition_shape, bool))

@@ -22,15 +22,15 @@ def accumulating_loop(count, condition):
     return model([loop], [declare("x", shape=())], ["y", "trips"], constants)
 
 
-@pytest.mark.parametrize(("count", "condition"), [("count", "yes"), ("", "yes"), ("count", "no")])
+@pytest.mark.parametrize(("count", "condition"), [("count", "yes"), ("", "yes"), ("count", "no"), ("count", "")])
 @pytest.mark.parametrize("x", [1, 3])
 def test_loop(count, condition, x):
     assert_agrees(accumulating_loop(count, condition), {"x": np.array(x, np.float32)})
 
 
-def test_a_loop_without_a_condition_makes_every_trip():
+def test_a_loop_without_a_condition_obeys_its_bodys_break():
     total, trips = run(accumulating_loop("count", ""), {"x": np.array(3, np.float32)})
-    assert (total, trips.tolist()) == (21, [0, 1, 2, 3, 4, 5])
+    assert (total, trips.tolist()) == (12, [0, 1, 2])
 
 
 def test_a_missing_condition_takes_the_rank_that_the_body_declares():
