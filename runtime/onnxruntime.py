@@ -149,7 +149,8 @@ class InferenceSession:
         return list(map(_node_arg, self.model.inputs))
 
     def get_outputs(self) -> list[NodeArg]:
-        return list(map(_node_arg, self.model.outputs))
+        repeats: Any = self.model.metadata.get("repeated_outputs", {})
+        return [_node_arg(x.replace(name=repeats.get(x.name, x.name))) for x in self.model.outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
         metadata: dict[str, Any] = self.model.metadata

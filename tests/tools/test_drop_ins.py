@@ -8,6 +8,7 @@ from ai_edge_litert import interpreter as litert
 import armlet.onnxruntime
 import armlet.tflite
 from armlet import ArmletError
+from tests.importers.onnx import models as onnx_models
 from tests.importers.tflite.writer import Input, Output, Writer
 from tests.shared import shared_file
 
@@ -255,3 +256,30 @@ def test_session_on_an_image_model():
 def test_session_on_open_shapes():
     feed = {"input": noise((1, 576), np.float32), "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
     check(session_script, onnxruntime, str(shared_file("silero_vad_f32.onnx")), feed)
+
+
+def test_an_onnx_output_that_is_listed_twice_keeps_both_places():
+    feed = {"x": onnx_models.f32(-1, 2)}
+    nodes = [onnx_models.node("Relu", "x", "y"), onnx_models.node("Neg", "x", "y:1")]
+    outputs = [onnx_models.declare(name, shape=[2]) for name in ("y", "y", "y:1")]
+    data = onnx_models.model(nodes, feed, outputs).SerializeToString()
+    check(session_script, onnxruntime, data, feed)
+    got = {name: y.tolist() for name, y in armlet.load(data).run(feed).items()}
+    assert list(got.items()) == [("y", [0, 2]), ("y:1:1", [0, 2]), ("y:1", [1, -2])]
+
+
+def test_a_tflite_output_that_is_listed_twice_keeps_both_places():
+    x, writer = np.float32([-1, 2]), Writer()
+    source = Input(x)
+    y, z = (writer.main.operator(name, [source], [Output(shape=(2,))])[0] for name in ("RELU", "NEG"))
+    writer.main.outputs = [y, y, z]
+
+    def script(tflite):
+        interpreter = tflite.Interpreter(model_content=writer.to_bytes())
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(interpreter.get_input_details()[0]["index"], x)
+        interpreter.invoke()
+        yield interpreter.get_output_details(), results(interpreter)
+
+    check(script, litert)
+    assert [y.tolist() for y in armlet.load(writer.to_bytes()).run(x).values()] == [[0, 2], [0, 2], [1, -2]]

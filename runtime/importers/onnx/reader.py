@@ -50,12 +50,19 @@ def _main_graph(model: onnx.ModelProto, reader: NodeReader) -> Graph:
         _declared_tensor(value, reader)
     reader.read_nodes(proto.node, scope, [*proto.value_info, *proto.output])
     reader.raise_refusals()
-    for value in proto.output:
+    listed = [text(value.name) for value in proto.output]
+    real_names = set(listed)
+    for position, (value, name) in enumerate(zip(proto.output, listed, strict=True)):
         tensors = scope.find(value.name)
         if len(tensors) > 1 or tensors[0] in reader.widened:
-            raise UnsupportedError(f"expected the output {text(value.name)!r} to be a tensor of a NumPy type")
-        scope.graph.outputs[text(value.name)] = tensors[0]
+            raise UnsupportedError(f"expected the output {name!r} to be a tensor of a NumPy type")
+        if name in scope.graph.outputs:  # a repeat gains its position, as in a TFLite model
+            while name in real_names:
+                name = f"{name}:{position}"
+        scope.graph.outputs[name] = tensors[0]
     scope.graph.metadata = _metadata(model)
+    if repeats := {key: name for key, name in zip(scope.graph.outputs, listed, strict=True) if key != name}:
+        scope.graph.metadata["repeated_outputs"] = repeats
     return scope.graph
 
 
