@@ -14,13 +14,14 @@ demo: .venv/with-demo
 test: .venv/with-test
 	$(BIN)/python -m pytest $(PYTEST_FLAGS)
 
-# mypy cannot follow the mapping of folders in pyproject.toml, so it checks links laid out as the package is installed.
+# The checkers cannot follow the mapping of folders in pyproject.toml, so they read links laid out as the package is installed.
 lint: .venv/with-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	rm -rf $(TYPED) && mkdir -p $(TYPED)/armlet
 	ln -s "$(CURDIR)"/runtime/* "$(CURDIR)/backends" "$(CURDIR)/tools" $(TYPED)/armlet
 	MYPYPATH=$(TYPED) $(BIN)/mypy -p armlet
+	PYTHONPATH=$(TYPED) $(BIN)/python -c 'from importlinter.cli import lint_imports_command as run; run()' --no-cache
 
 wheel: $(BIN)/pip
 	rm -rf build dist

@@ -1,1 +1,1 @@
-"""The backends that ship with armlet. The runtime reaches them only through `armlet.registry`."""
+"""The backends that ship with armlet. The runtime reaches them only through `armlet.backend.registry`."""

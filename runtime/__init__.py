@@ -5,8 +5,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from armlet.backend import Backend as Backend
-    from armlet.backend import Support as Support
+    from armlet.backend.interface import Backend as Backend
+    from armlet.backend.interface import Support as Support
+    from armlet.backend.interface import WorkloadFactory as WorkloadFactory
+    from armlet.backend.registry import get_backend as get_backend
+    from armlet.backend.registry import register_backend as register_backend
+    from armlet.backend.workload import TensorHandle as TensorHandle
+    from armlet.backend.workload import WorkingMemory as WorkingMemory
+    from armlet.backend.workload import Workload as Workload
+    from armlet.building.network import Network as Network
     from armlet.errors import ArmletError as ArmletError
     from armlet.errors import ClosedError as ClosedError
     from armlet.errors import InputError as InputError
@@ -14,23 +21,16 @@ if TYPE_CHECKING:
     from armlet.errors import ModelError as ModelError
     from armlet.errors import OptionError as OptionError
     from armlet.errors import UnsupportedError as UnsupportedError
-    from armlet.loader import load as load
-    from armlet.model import Model as Model
-    from armlet.network import Network as Network
+    from armlet.execution.composite import QueueDescriptor as QueueDescriptor
+    from armlet.graph.tensor import Quantization as Quantization
+    from armlet.graph.tensor import TensorInfo as TensorInfo
+    from armlet.model.loader import load as load
+    from armlet.model.model import Model as Model
+    from armlet.model.shipping import compile as compile
+    from armlet.model.shortcut import ModelMemory as ModelMemory
     from armlet.ops.custom import register_operator as register_operator
     from armlet.options import Limits as Limits
     from armlet.options import Options as Options
-    from armlet.registry import get_backend as get_backend
-    from armlet.registry import register_backend as register_backend
-    from armlet.shipping import compile as compile
-    from armlet.shortcut import ModelMemory as ModelMemory
-    from armlet.tensor import Quantization as Quantization
-    from armlet.tensor import TensorInfo as TensorInfo
-    from armlet.workload import QueueDescriptor as QueueDescriptor
-    from armlet.workload import TensorHandle as TensorHandle
-    from armlet.workload import WorkingMemory as WorkingMemory
-    from armlet.workload import Workload as Workload
-    from armlet.workload import WorkloadFactory as WorkloadFactory
 
 __version__ = "0.1.0"
 
@@ -39,18 +39,19 @@ if sys.platform == "win32":
 
 # Names are imported on first use, so that a warm start and `armlet --help` pay only for what they touch.
 _EXPORTS = {
-    "backend": "Backend Support",
+    "backend.interface": "Backend Support WorkloadFactory",
     "errors": "ArmletError ClosedError InputError LimitError ModelError OptionError UnsupportedError",
-    "loader": "load",
-    "model": "Model",
-    "network": "Network",
+    "model.loader": "load",
+    "model.model": "Model",
+    "building.network": "Network",
     "ops.custom": "register_operator",
     "options": "Limits Options",
-    "registry": "get_backend register_backend",
-    "shipping": "compile",
-    "shortcut": "ModelMemory",
-    "tensor": "Quantization TensorInfo",
-    "workload": "QueueDescriptor TensorHandle WorkingMemory Workload WorkloadFactory",
+    "backend.registry": "get_backend register_backend",
+    "model.shipping": "compile",
+    "model.shortcut": "ModelMemory",
+    "graph.tensor": "Quantization TensorInfo",
+    "backend.workload": "TensorHandle WorkingMemory Workload",
+    "execution.composite": "QueueDescriptor",
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)

@@ -12,8 +12,8 @@ import numpy as np
 
 import armlet
 from armlet.errors import InputError, ModelError
-from armlet.loader import load
-from armlet.tensor import TensorInfo
+from armlet.graph.tensor import TensorInfo
+from armlet.model.loader import load
 
 __version__ = armlet.__version__
 

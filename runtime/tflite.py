@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 
 from armlet.errors import ArmletError
 from armlet.graph import Graph, Tensor
-from armlet.loader import load, read_network
+from armlet.model.loader import load, read_network
 
 Details = dict[str, Any]
 

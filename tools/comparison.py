@@ -12,7 +12,7 @@ import numpy as np
 import armlet
 from armlet.errors import UnsupportedError
 from armlet.graph import Graph, Layer, Tensor, numbered
-from armlet.tensor import TensorInfo
+from armlet.graph.tensor import TensorInfo
 from armlet.tools.peers import PEERS, Arrays, refusal
 
 Values = dict[Tensor, np.ndarray]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from armlet.errors import OptionError
 from armlet.graph import Tensor
-from armlet.model import Model
+from armlet.model.model import Model
 from armlet.tools.text import printable, shortened
 
 _COLOURS = {"neon": "#cfe8ff", "ref": "#ffe3b3"}

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 
 from armlet.errors import InputError, OptionError
-from armlet.quantization import quantize
-from armlet.tensor import OPEN, Shape, TensorInfo
+from armlet.graph.quantization import quantize
+from armlet.graph.tensor import OPEN, Shape, TensorInfo
 from armlet.tools.media import Preprocessing, read_image, read_sound
 from armlet.tools.text import read_lines
 

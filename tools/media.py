@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from armlet.errors import InputError, OptionError
-from armlet.quantization import quantize
-from armlet.tensor import OPEN, TensorInfo
+from armlet.graph.quantization import quantize
+from armlet.graph.tensor import OPEN, TensorInfo
 from armlet.tools.wav import read_wav
 
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}

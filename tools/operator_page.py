@@ -7,7 +7,8 @@ from itertools import groupby
 from pathlib import Path
 
 from armlet import ops
-from armlet.backends.neon.lowering.table import LOWERINGS, load_families
+from armlet.backends.neon import rules  # noqa: F401  (fills the table)
+from armlet.backends.neon.lowering.table import LOWERINGS
 from armlet.backends.ref.table import FUNCTIONS as REFERENCE_FUNCTIONS
 from armlet.importers import onnx, tflite
 from armlet.importers.onnx.table import NEWEST_OPSET, OLDEST_OPSET
@@ -64,7 +65,6 @@ def _by_initial(names: Iterable[str]) -> str:
 
 
 def render() -> str:
-    load_families()
     names = (
         name for family, names in ops.FAMILIES.items() if family not in ("base", "imported") for name in names.split()
     )

@@ -1,6 +1,6 @@
 """What the runtime sees of neon. Nothing here imports the compiler until there is something to compile."""
 
-from armlet.backend import Backend, Support
+from armlet.backend.interface import Backend, Support, WorkloadFactory
 from armlet.backends.neon.detection import chosen_target, host
 from armlet.backends.neon.program import Program
 from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target
@@ -8,7 +8,6 @@ from armlet.backends.neon.version import compiler_digest, source_digest
 from armlet.backends.neon.workloads import NeonWorkloadFactory
 from armlet.graph import Graph, Layer
 from armlet.options import Options
-from armlet.workload import WorkloadFactory
 
 
 class NeonBackend(Backend):
@@ -19,7 +18,7 @@ class NeonBackend(Backend):
             return Support()
         if HOST_ARCH == "32-bit":
             return Support("it needs a 64-bit Python")
-        from armlet.backends.neon.lowering.table import reason_to_decline
+        from armlet.backends.neon.lower import reason_to_decline
 
         return Support(reason_to_decline(layer))
 
@@ -27,8 +26,7 @@ class NeonBackend(Backend):
         return NeonWorkloadFactory(self, options or Options())
 
     def precompile(self, graph: Graph, options: Options) -> Program:
-        from armlet.backends.neon.lowering.graph import lower
-        from armlet.backends.neon.lowering.linking import link
+        from armlet.backends.neon.lower import link, lower
 
         return link(lower(graph, chosen_target(options), options))
 

@@ -9,8 +9,8 @@ import sys
 from collections import Counter
 from typing import NamedTuple
 
-from armlet import cache
 from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target, find_target
+from armlet.host import cache
 from armlet.options import Options
 
 _CPU_LISTING = "/proc/cpuinfo"

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from armlet.backend import Precompiled
+from armlet.ops.precompiled import Precompiled
 
 SLOT_BITS = 14
 """An address in a frame is `offset << SLOT_BITS | slot`. Each thread has a table with a base address for each slot."""

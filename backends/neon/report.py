@@ -5,16 +5,16 @@ import time
 import numpy as np
 
 from armlet import ops
+from armlet.backend.workload import QueueDescriptor, TensorHandle, WorkingMemory
 from armlet.backends.neon.backend import NeonBackend
 from armlet.backends.neon.compiler import codegen
 from armlet.backends.neon.detection import chosen_target
 from armlet.backends.neon.kernels.base import Unit
-from armlet.backends.neon.lowering.graph import lower
+from armlet.backends.neon.lower import lower
 from armlet.backends.neon.lowering.linking import unit_of
 from armlet.graph import Graph, numbered
+from armlet.graph.tensor import TensorInfo
 from armlet.options import Options
-from armlet.tensor import TensorInfo
-from armlet.workload import QueueDescriptor, TensorHandle, WorkingMemory
 
 
 def assembly(graph: Graph, target: str | None = None) -> list[tuple[str, str]]:

@@ -4,7 +4,7 @@ import functools
 import os
 from importlib.util import find_spec
 
-from armlet import cache
+from armlet.host import cache
 
 _PACKAGE = os.path.dirname(__file__)
 

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from armlet import ops
+from armlet.backend.interface import WorkloadFactory
+from armlet.backend.profiling import Event
+from armlet.backend.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload
 from armlet.backends.neon.detection import host
 from armlet.backends.neon.launch.job import Job, LoadedProgram, builtin_function
 from armlet.backends.neon.program import Program
 from armlet.backends.neon.targets import TARGETS
 from armlet.errors import OptionError
 from armlet.graph import Graph, numbered
-from armlet.memory import contiguous
-from armlet.profiling import Event
-from armlet.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload, WorkloadFactory
+from armlet.host.memory import contiguous
 
 
 class NeonWorkloadFactory(WorkloadFactory):

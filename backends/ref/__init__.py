@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from armlet.backend import Backend, Support
+from armlet.backend.interface import Backend, Support, WorkloadFactory
+from armlet.backend.workload import QueueDescriptor, WorkingMemory, Workload
 from armlet.backends.ref.table import FUNCTIONS
 from armlet.errors import in_layer
 from armlet.graph import Layer
 from armlet.ops.custom import REGISTERED, Custom
 from armlet.options import Options
-from armlet.workload import QueueDescriptor, WorkingMemory, Workload, WorkloadFactory
 
 for _family in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_family.name}")

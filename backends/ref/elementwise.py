@@ -7,8 +7,8 @@ import numpy as np
 
 from armlet.backends.ref.table import from_real, implements, to_real
 from armlet.graph import Layer
+from armlet.graph.quantization import dequantize, quantize
 from armlet.ops.elementwise import APPROXIMATE, Cast, Dequantize, Elementwise, Quantize, Reinterpret
-from armlet.quantization import dequantize, quantize
 
 
 def _erf(x: np.ndarray) -> np.ndarray:

@@ -7,8 +7,8 @@ import numpy as np
 from armlet.backends.ref.table import from_real, implements, to_real
 from armlet.errors import InputError
 from armlet.graph import Layer
+from armlet.graph.quantization import centered, multiplier, rescale
 from armlet.ops.indexing import Gather, GatherND, NonZero, Resample, ScatterND
-from armlet.quantization import centered, multiplier, rescale
 
 
 def checked(indices: np.ndarray, extent: int, from_end: bool) -> np.ndarray:

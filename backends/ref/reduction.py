@@ -6,8 +6,8 @@ import numpy as np
 
 from armlet.backends.ref.table import from_real, implements, to_real
 from armlet.graph import Layer
+from armlet.graph.quantization import centered, exponential_table, multiplier, rescale
 from armlet.ops.reduction import ArgMinMax, CumSum, Normalize, Reduce, Softmax, TopK
-from armlet.quantization import centered, exponential_table, multiplier, rescale
 
 
 def identity(function: str, dtype: np.dtype) -> float:

@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from armlet.ops.base import Op
-from armlet.quantization import dequantize, requantize
-from armlet.tensor import TensorInfo
+from armlet.graph.descriptor import Op
+from armlet.graph.quantization import dequantize, requantize
+from armlet.graph.tensor import TensorInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -11,9 +11,9 @@ import numpy as np
 from armlet.backends.ref.reduction import identity
 from armlet.backends.ref.table import from_real, implements, to_real
 from armlet.graph import Layer
+from armlet.graph.quantization import centered, multiplier, rescale
 from armlet.ops.linear import MatMul
 from armlet.ops.window import Conv, Pool, WindowAxis
-from armlet.quantization import centered, multiplier, rescale
 
 
 def _axis_taps(axis: WindowAxis) -> Iterator[tuple[int, slice, slice]]:

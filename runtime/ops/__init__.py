@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from armlet.graph.descriptor import Op as Op
     from armlet.ops.base import Composite as Composite
     from armlet.ops.base import Dynamic as Dynamic
-    from armlet.ops.base import Op as Op
     from armlet.ops.blocks import BatchToSpace as BatchToSpace
     from armlet.ops.blocks import ChannelShuffle as ChannelShuffle
     from armlet.ops.blocks import DepthToSpace as DepthToSpace
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from armlet.ops.elementwise import Elementwise as Elementwise
     from armlet.ops.elementwise import Quantize as Quantize
     from armlet.ops.elementwise import Reinterpret as Reinterpret
-    from armlet.ops.imported import Imported as Imported
     from armlet.ops.indexing import Gather as Gather
     from armlet.ops.indexing import GatherND as GatherND
     from armlet.ops.indexing import NonZero as NonZero
@@ -70,7 +69,6 @@ FAMILIES = {
     "dense": "Activation AddMulAdd FakeQuantization Fill FullyConnected",
     "detection": "DetectionPostProcess SelectBoxes",
     "elementwise": "Cast Dequantize Elementwise Quantize Reinterpret",
-    "imported": "Imported",
     "indexing": "Gather GatherND NonZero Resample ScatterND",
     "linear": "MatMul",
     "movement": "BroadcastTo Concat Pad Rank Reshape Shape StridedSlice Transpose",

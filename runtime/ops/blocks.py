@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Shape, inverse, normalize_axes, normalize_axis
 from armlet.ops.base import Composite, require_choice, require_integers
-from armlet.tensor import Shape, inverse, normalize_axes, normalize_axis
-
-if TYPE_CHECKING:
-    from armlet.tracer import Tracer
+from armlet.ops.expander import Expander
 
 
 @dataclass(frozen=True)
 class Movement(Composite):
     """Moves stored values as they are, and converts them afterwards if the output is declared differently."""
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
+    def move(self, net: Expander, x: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def expand(self, net: Tracer, x: Tensor) -> Tensor:
+    def expand(self, net: Expander, x: Tensor) -> Tensor:
         return net.convert(self.move(net, x), net.wanted(x))
 
 
@@ -44,7 +41,7 @@ class _DepthBlocks(Movement):
     """The channel varies fastest along the deep axis in "DCR" (TFLite), and slowest in "CRD" (PyTorch)."""
     channels_first: bool = False
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
+    def move(self, net: Expander, x: Tensor) -> Tensor:
         require_choice("order", self.order, "DCR", "CRD")
         expect(x.rank >= 3, "an input of rank 3 or more", x.info)
         block = self.block if isinstance(self.block, tuple) else (self.block,) * (x.rank - 2)
@@ -53,7 +50,7 @@ class _DepthBlocks(Movement):
             return net.move_axis(self.rearrange(net, net.move_axis(x, 1, -1), block), -1, 1)
         return self.rearrange(net, x, block)
 
-    def rearrange(self, net: Tracer, x: Tensor, block: Shape) -> Tensor:
+    def rearrange(self, net: Expander, x: Tensor, block: Shape) -> Tensor:
         raise NotImplementedError
 
     def deep_order(self, rank: int) -> list[int]:
@@ -66,7 +63,7 @@ class _DepthBlocks(Movement):
 class SpaceToDepth(_DepthBlocks):
     """Each block of spatial cells becomes one cell with more channels."""
 
-    def rearrange(self, net: Tracer, x: Tensor, block: Shape) -> Tensor:
+    def rearrange(self, net: Expander, x: Tensor, block: Shape) -> Tensor:
         split = _split_cells(x.shape[1:-1], block)
         y = net.transpose(net.reshape(x, (x.shape[0], *split, x.shape[-1])), self.deep_order(len(block)))
         return net.reshape(y, (x.shape[0], *split[::2], x.shape[-1] * math.prod(block)))
@@ -76,7 +73,7 @@ class SpaceToDepth(_DepthBlocks):
 class DepthToSpace(_DepthBlocks):
     """The inverse of `SpaceToDepth`."""
 
-    def rearrange(self, net: Tracer, x: Tensor, block: Shape) -> Tensor:
+    def rearrange(self, net: Expander, x: Tensor, block: Shape) -> Tensor:
         channels, rest = divmod(x.shape[-1], math.prod(block))
         expect(not rest, f"channels that divide into blocks of {block}", x.shape[-1])
         deep = (*block, channels) if self.order == "DCR" else (channels, *block)
@@ -100,7 +97,7 @@ class SpaceToBatch(Movement):
     block: Shape
     pads: tuple[tuple[int, int], ...] = ()
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
+    def move(self, net: Expander, x: Tensor) -> Tensor:
         pads, rank = _margins("pads", self.pads, self.block, x), len(self.block)
         batch, rest = x.shape[0], x.shape[rank + 1 :]
         x = net.pad(x, [(0, 0), *pads, *[(0, 0)] * len(rest)])
@@ -117,7 +114,7 @@ class BatchToSpace(Movement):
     block: Shape
     crops: tuple[tuple[int, int], ...] = ()
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
+    def move(self, net: Expander, x: Tensor) -> Tensor:
         crops, rank = _margins("crops", self.crops, self.block, x), len(self.block)
         batch, remainder = divmod(x.shape[0], math.prod(self.block))
         expect(not remainder, f"a batch that divides into blocks of {self.block}", x.shape[0])
@@ -137,7 +134,7 @@ class ChannelShuffle(Movement):
     groups: int
     axis: int = -1
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
+    def move(self, net: Expander, x: Tensor) -> Tensor:
         axis = normalize_axis(self.axis, x.rank)
         require_integers("groups", (self.groups,), least=1)
         expect(x.shape[axis] % self.groups == 0, f"an axis that divides into {self.groups} groups", x.shape[axis])
@@ -149,7 +146,7 @@ class ChannelShuffle(Movement):
 class Tile(Movement):
     multiples: Shape
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
+    def move(self, net: Expander, x: Tensor) -> Tensor:
         require_integers("multiples", self.multiples, least=0, count=x.rank)
         return net.repeat(x, self.multiples, tile=True)
 
@@ -158,7 +155,7 @@ class Tile(Movement):
 class Reverse(Movement):
     axes: tuple[int, ...]
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
+    def move(self, net: Expander, x: Tensor) -> Tensor:
         axes = normalize_axes(self.axes, x.rank)
         return net.index(x, *(slice(None, None, -1 if axis in axes else 1) for axis in range(x.rank)))
 
@@ -169,9 +166,8 @@ class Flatten(Movement):
 
     axis: int = 1
 
-    def move(self, net: Tracer, x: Tensor) -> Tensor:
-        axis = x.rank if self.axis == x.rank else normalize_axis(self.axis, x.rank)
-        return net.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    def move(self, net: Expander, x: Tensor) -> Tensor:
+        return net.flatten(x, self.axis)
 
 
 @dataclass(frozen=True)
@@ -181,5 +177,5 @@ class Split(Composite):
     sizes: tuple[int, ...]
     axis: int = 0
 
-    def expand(self, net: Tracer, x: Tensor) -> list[Tensor]:
+    def expand(self, net: Expander, x: Tensor) -> list[Tensor]:
         return net.split(x, self.sizes, self.axis)

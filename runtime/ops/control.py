@@ -4,18 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Graph, Tensor
+from armlet.graph.tensor import OPEN, TensorInfo
 from armlet.ops.base import Composite, Dynamic
+from armlet.ops.expander import Expander
 from armlet.options import Limits
-from armlet.tensor import OPEN, TensorInfo
-
-if TYPE_CHECKING:
-    from armlet.tracer import Tracer
 
 
 def _truth(condition: np.ndarray) -> bool:
@@ -30,7 +27,7 @@ class If(Composite):
     then_branch: Graph
     else_branch: Graph
 
-    def expand(self, net: Tracer, condition: Tensor, *arguments: Tensor) -> list[Tensor]:
+    def expand(self, net: Expander, condition: Tensor, *arguments: Tensor) -> list[Tensor]:
         return net.inline(self.then_branch if _truth(net.value(condition)) else self.else_branch, arguments)
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from armlet.graph.tensor import TensorInfo
 from armlet.ops.base import Dynamic
-from armlet.tensor import TensorInfo
 
 REGISTERED: dict[str, Callable[..., Any]] = {}
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import TensorInfo
 from armlet.ops.base import Composite, require_choice, require_real
-from armlet.tensor import TensorInfo
-
-if TYPE_CHECKING:
-    from armlet.tracer import Tracer
+from armlet.ops.expander import Expander
 
 
 @dataclass(frozen=True)
@@ -27,7 +24,7 @@ class FullyConnected(Composite):
 
     keep_dims: bool = True
 
-    def expand(self, net: Tracer, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    def expand(self, net: Expander, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         expect(weights.rank == 2, "weights of shape [outputs, inputs]", weights.info)
         outputs, depth = weights.shape
         if self.keep_dims:
@@ -73,7 +70,7 @@ class Activation(Composite):
     a: float | None = None
     b: float | None = None
 
-    def expand(self, net: Tracer, x: Tensor) -> Tensor:
+    def expand(self, net: Expander, x: Tensor) -> Tensor:
         require_choice("function", self.function, *_PLAIN, *_SINGLE, *_COMPOUND)
         like = net.wanted(x)
         default_a, default_b, *_ = _SINGLE.get(self.function) or _COMPOUND.get(self.function) or (0, 0)
@@ -101,7 +98,7 @@ class AddMulAdd(Composite):
 
     activation: Activation | None = None
 
-    def expand(self, net: Tracer, a: Tensor, b: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
+    def expand(self, net: Expander, a: Tensor, b: Tensor, scale: Tensor, offset: Tensor) -> list[Tensor]:
         require_real(a.info, b.info)
         total = net.add(net.real(a), net.real(b))
         y = net.add(net.mul(total, net.real(scale)), net.real(offset))
@@ -118,7 +115,7 @@ class FakeQuantization(Composite):
     bits: int = 8
     narrow_range: bool = False
 
-    def expand(self, net: Tracer, x: Tensor) -> Tensor:
+    def expand(self, net: Expander, x: Tensor) -> Tensor:
         expect(x.dtype.kind == "f", "a float tensor", x.info)
         expect(-np.inf < self.low < self.high < np.inf, "a finite low below high", (self.low, self.high))
         expect(2 <= self.bits <= 16, "2 to 16 bits", self.bits)
@@ -138,7 +135,7 @@ class Fill(Composite):
     value: float = 0
     dtype: str = "float32"
 
-    def expand(self, net: Tracer, shape: Tensor) -> Tensor:
+    def expand(self, net: Expander, shape: Tensor) -> Tensor:
         expect(shape.rank == 1, "a shape of rank 1", shape.info)
         like = net.like[0] if net.like else TensorInfo((), self.dtype)
         expect(like.is_real or self.value % 1 == 0, f"a whole value to fill {like.dtype} with", self.value)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_integers
-from armlet.tensor import TensorInfo
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import TensorInfo
+from armlet.ops.base import require_integers
 
 
 def _require_float32(*infos: TensorInfo) -> None:

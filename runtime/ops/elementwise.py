@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_per_tensor
-from armlet.tensor import Quantization, TensorInfo, broadcast_shapes
+from armlet.graph.descriptor import Op, require_per_tensor
+from armlet.graph.tensor import Quantization, TensorInfo, broadcast_shapes
 
 
 class Function(NamedTuple):

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Dynamic, Op, require_choice, require_indices, require_per_tensor, require_real
-from armlet.tensor import OPEN, TensorInfo, normalize_axes, normalize_axis
+from armlet.graph.descriptor import Op, require_per_tensor
+from armlet.graph.tensor import OPEN, TensorInfo, normalize_axes, normalize_axis
+from armlet.ops.base import Dynamic, require_choice, require_indices, require_real
 
 
 def _check_batches(x: TensorInfo, indices: TensorInfo, batch_dims: int, most: int) -> None:

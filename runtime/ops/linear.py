@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_per_tensor
-from armlet.tensor import Shape, TensorInfo, broadcast_shapes
+from armlet.graph.descriptor import Op, require_per_tensor
+from armlet.graph.tensor import Shape, TensorInfo, broadcast_shapes
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_choice, require_integers, require_per_tensor
-from armlet.quantization import quantize
-from armlet.tensor import TensorInfo, broadcast_shapes, normalize_axes, normalize_axis
+from armlet.graph.descriptor import Op, require_per_tensor
+from armlet.graph.quantization import quantize
+from armlet.graph.tensor import TensorInfo, broadcast_shapes, normalize_axes, normalize_axis
+from armlet.ops.base import require_choice, require_integers
 
 
 def _index_info(shape: tuple[int, ...], dtype: str) -> TensorInfo:

@@ -5,25 +5,22 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axis
 from armlet.ops.base import Composite, require_epsilon, require_integers, require_real
+from armlet.ops.expander import Expander
 from armlet.ops.reduction import Normalize
 from armlet.ops.window import Pool
-from armlet.tensor import normalize_axis
-
-if TYPE_CHECKING:
-    from armlet.tracer import Tracer
 
 
-def _real(net: Tracer, x: Tensor) -> Tensor:
+def _real(net: Expander, x: Tensor) -> Tensor:
     require_real(x.info)
     return net.real(x)
 
 
-def _per_channel(net: Tracer, x: Tensor, axis: int, name: str, parameter: Tensor) -> Tensor:
+def _per_channel(net: Expander, x: Tensor, axis: int, name: str, parameter: Tensor) -> Tensor:
     """One value, or one for each index of `axis`, shaped and typed to go with x."""
     fits = parameter.shape in ((), (1,), (x.shape[axis],))
     expect(fits, f"{name} of shape {(x.shape[axis],)}", parameter.info)
@@ -40,7 +37,7 @@ class BatchNorm(Composite):
 
     def expand(
         self,
-        net: Tracer,
+        net: Expander,
         x: Tensor,
         mean: Tensor,
         variance: Tensor,
@@ -63,7 +60,7 @@ class InstanceNorm(Composite):
     epsilon: float = 1e-5
     channels_first: bool = False
 
-    def expand(self, net: Tracer, x: Tensor, scale: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
+    def expand(self, net: Expander, x: Tensor, scale: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         expect(x.rank >= 3, "an input of rank 3 or more", x.info)
         require_epsilon(self.epsilon)
         y, channel = _real(net, x), 1 if self.channels_first else x.rank - 1
@@ -84,7 +81,7 @@ class LayerNorm(Composite):
     axis: int = -1
     center: bool = True
 
-    def expand(self, net: Tracer, x: Tensor, scale: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
+    def expand(self, net: Expander, x: Tensor, scale: Tensor | None = None, offset: Tensor | None = None) -> Tensor:
         rows = net.flatten(_real(net, x), normalize_axis(self.axis, x.rank))
         y = net.reshape(net.layer(Normalize(self.epsilon, self.center), rows), x.shape)
         for function, parameter in (("mul", scale), ("add", offset)):
@@ -101,7 +98,7 @@ class L2Normalize(Composite):
     axis: int = -1
     epsilon: float = 1e-12
 
-    def expand(self, net: Tracer, x: Tensor) -> Tensor:
+    def expand(self, net: Expander, x: Tensor) -> Tensor:
         require_epsilon(self.epsilon)
         y = _real(net, x)
         total = net.reduce("sum", net.elementwise("square", y), [self.axis], keep_dims=True)
@@ -124,7 +121,7 @@ class LocalResponseNorm(Composite):
     contrast: bool = False
     channels_first: bool = False
 
-    def expand(self, net: Tracer, x: Tensor) -> Tensor:
+    def expand(self, net: Expander, x: Tensor) -> Tensor:
         require_integers("size", (self.size,), least=1)
         least = 3 if self.within else 1 + self.channels_first
         expect(x.rank >= least, f"an input of rank {least} or more", x.info)
@@ -138,7 +135,7 @@ class LocalResponseNorm(Composite):
         y = net.mul(y, net.elementwise("pow", energy, -self.beta))
         return net.convert(net.move_axis(y, -1, 1) if self.channels_first else y, net.wanted(x))
 
-    def _sums(self, net: Tracer, x: Tensor) -> Tensor:
+    def _sums(self, net: Expander, x: Tensor) -> Tensor:
         extents = x.shape[1:-1] if self.within else x.shape[-1:]
         margins = tuple((min((self.size - 1) // 2, n - 1), min(self.size // 2, n - 1)) for n in extents)
         window = tuple(before + 1 + after for before, after in margins)

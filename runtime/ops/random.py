@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_choice, require_integers
-from armlet.tensor import TensorInfo
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import TensorInfo
+from armlet.ops.base import require_choice, require_integers
 
 
 @dataclass(frozen=True)

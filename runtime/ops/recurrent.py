@@ -5,20 +5,18 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Quantization, Shape, TensorInfo
 from armlet.ops.base import Composite, require_choice, require_indices, require_real
+from armlet.ops.builder import Builder, Operand
 from armlet.ops.dense import Activation
+from armlet.ops.expander import Expander
 from armlet.ops.reduction import Normalize
-from armlet.tensor import Quantization, Shape, TensorInfo
-
-if TYPE_CHECKING:
-    from armlet.builder import Builder, Operand
-    from armlet.tracer import Tracer
 
 OPTIONAL = ("bias", "peephole", "norm", "projection", "projection_bias", "lengths", "auxiliary")
 _FLOAT = TensorInfo((), np.float32)
@@ -84,7 +82,7 @@ class Lstm(Composite):
 
     def expand(
         self,
-        net: Tracer,
+        net: Expander,
         x: Tensor,
         hidden: Tensor,
         cell: Tensor,
@@ -128,14 +126,16 @@ class Lstm(Composite):
         sequence = net.stack(outputs[:: order.step], time) if outputs else net.full(shape, 0, hidden.info)
         return list(map(net.convert, (net.reshape(sequence, shape), hidden, cell), wanted))
 
-    def multiply(self, net: Tracer, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None) -> Tensor:
+    def multiply(
+        self, net: Expander, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None
+    ) -> Tensor:
         return net.matmul(x, matrix, bias, like=like)
 
-    def gated_output(self, net: Tracer, gate: Tensor, cell: Tensor, like: TensorInfo) -> Tensor:
+    def gated_output(self, net: Expander, gate: Tensor, cell: Tensor, like: TensorInfo) -> Tensor:
         """The output of a layer with no projection."""
         return net.mul(gate, cell, like=like)
 
-    def clip_projection(self, net: Tracer, x: Tensor) -> Tensor:
+    def clip_projection(self, net: Expander, x: Tensor) -> Tensor:
         return net.clip(x, -self.projection_clip, self.projection_clip)
 
     @property
@@ -179,7 +179,7 @@ class _Unit:
     """The arithmetic of one step. Quantised, each value is rounded to 16 bits where LiteRT and Arm NN round it."""
 
     def __init__(
-        self, op: Lstm, net: Tracer, operands: dict[str, Tensor], hidden: TensorInfo, cell: TensorInfo
+        self, op: Lstm, net: Expander, operands: dict[str, Tensor], hidden: TensorInfo, cell: TensorInfo
     ) -> None:
         self.op, self.net, self.operands, self.hidden, self.cell = op, net, operands, hidden, cell
         self.quantized = hidden.quantization is not None

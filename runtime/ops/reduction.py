@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_choice, require_epsilon, require_per_tensor, require_real
-from armlet.tensor import TensorInfo, normalize_axes, normalize_axis
+from armlet.graph.descriptor import Op, require_per_tensor
+from armlet.graph.tensor import TensorInfo, normalize_axes, normalize_axis
+from armlet.ops.base import require_choice, require_epsilon, require_real
 
 
 def _reduced(x: TensorInfo, axes: tuple[int, ...], keep_dims: bool) -> list[int]:

@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axes
 from armlet.ops.base import Composite, require_choice, require_integers
+from armlet.ops.expander import Expander
 from armlet.ops.indexing import Resample
-from armlet.tensor import normalize_axes
-
-if TYPE_CHECKING:
-    from armlet.tracer import Tracer
 
 
 class _Axis(NamedTuple):
@@ -114,7 +112,7 @@ class Resize(Composite):
             sizes, axes, mode, "align_corners" if align_corners else "half_pixel" if half_pixel else "asymmetric"
         )
 
-    def expand(self, net: Tracer, x: Tensor) -> Tensor:
+    def expand(self, net: Expander, x: Tensor) -> Tensor:
         require_choice("mode", self.mode, "nearest", "linear", "cubic")
         require_choice("coordinates", self.coordinates, *COORDINATES)
         require_choice("rounding", self.rounding, *ROUNDINGS)
@@ -197,7 +195,7 @@ class Resize(Composite):
         return np.clip(cells, 0, axis.size - 1).astype(np.int32), weights.astype(np.float32)
 
 
-def _pick(net: Tracer, x: Tensor, cells: dict[int, np.ndarray]) -> Tensor:
+def _pick(net: Expander, x: Tensor, cells: dict[int, np.ndarray]) -> Tensor:
     """The given cells along each axis. Where every cell just repeats, a broadcast does it without a table."""
     repeats = [1] * x.rank
     for axis, chosen in cells.items():

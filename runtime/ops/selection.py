@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Dynamic, Op
-from armlet.tensor import OPEN, TensorInfo, normalize_axis
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import OPEN, TensorInfo, normalize_axis
+from armlet.ops.base import Dynamic
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op
-from armlet.tensor import TensorInfo
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import TensorInfo
 
 
 @dataclass(frozen=True)

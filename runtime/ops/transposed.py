@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Quantization, Shape
 from armlet.ops.base import Composite, require_choice, require_integers
+from armlet.ops.builder import Builder
+from armlet.ops.expander import Expander
 from armlet.ops.window import Conv, Padding
-from armlet.tensor import Quantization, Shape
-
-if TYPE_CHECKING:
-    from armlet.builder import Builder
-    from armlet.tracer import Tracer
 
 
 def from_channels_first(net: Builder, weights: Tensor, groups: int) -> Tensor:
@@ -62,7 +60,7 @@ class ConvTranspose(Composite):
     output_padding: Shape = ()
     sizes: Shape = ()
 
-    def expand(self, net: Tracer, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
+    def expand(self, net: Expander, x: Tensor, weights: Tensor, bias: Tensor | None = None) -> Tensor:
         filters = self._check(x, weights, bias)
         axes = self._axes(net, x, weights)
         rank, strides = len(axes), [len(axis.taps) for axis in axes]
@@ -101,7 +99,7 @@ class ConvTranspose(Composite):
             expect(bias.shape == (filters,), f"a bias of shape {(filters,)}", bias.info)
         return filters
 
-    def _axes(self, net: Tracer, x: Tensor, weights: Tensor) -> list[_Phases]:
+    def _axes(self, net: Expander, x: Tensor, weights: Tensor) -> list[_Phases]:
         rank = x.rank - 2
         strides, dilations = self.strides or (1,) * rank, self.dilations or (1,) * rank
         extras = self.output_padding or (0,) * rank
@@ -130,7 +128,7 @@ class ConvTranspose(Composite):
         return axes
 
 
-def _select(net: Tracer, operand: Tensor, rows: np.ndarray, channels: np.ndarray) -> Tensor:
+def _select(net: Expander, operand: Tensor, rows: np.ndarray, channels: np.ndarray) -> Tensor:
     """Rows of a bias, or of weights [O, cells + 1, C] whose extra cell is zero. Row i comes from `channels[i]`."""
     if (stored := operand.dequantized_from) and stored.quantization and not stored.quantization.axis:
         return net.dequantize(_select(net, stored, rows, channels))  # so that a rewrite still finds the integers

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from armlet.errors import expect
-from armlet.ops.base import Op, require_choice, require_integers, require_per_tensor
+from armlet.graph.descriptor import Op, require_per_tensor
+from armlet.graph.tensor import Shape, TensorInfo
+from armlet.ops.base import require_choice, require_integers
 from armlet.ops.linear import Product
-from armlet.tensor import Shape, TensorInfo
 
 Padding = str | tuple[tuple[int, int], ...]
 """(before, after) for each spatial axis, or "valid", "same" (any odd cell goes after) or "same_lower"."""

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.tensor import Shape, inverse
 from armlet.passes.hints import Permutation, channels_last, permutation_of
 from armlet.passes.movement import kept_cells, reorders, take
 from armlet.passes.rewriter import Rewriter, rule
-from armlet.tensor import Shape, inverse
 
 _WORTHWHILE_RATIO = 4
 """Operands may be transposed to match others that are this many times larger."""

@@ -9,9 +9,9 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.tensor import broadcast_shapes
 from armlet.passes.hints import permutation_of
 from armlet.passes.rewriter import Rewriter, rule
-from armlet.tensor import broadcast_shapes
 
 
 def reorders(shape: Sequence[int], permutation: Sequence[int]) -> bool:

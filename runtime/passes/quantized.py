@@ -10,12 +10,12 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
-from armlet.ops.base import Op
+from armlet.graph.descriptor import Op
+from armlet.graph.quantization import dequantize, parameters, quantize, requantize
+from armlet.graph.tensor import TensorInfo
 from armlet.passes.affine import channel_constant
 from armlet.passes.rewriter import Rewriter, rule
 from armlet.passes.windows import always_covers_data
-from armlet.quantization import dequantize, parameters, quantize, requantize
-from armlet.tensor import TensorInfo
 
 _INT32_MAX = 2**31 - 1
 _NEGLIGIBLE = 1 / 4

@@ -8,12 +8,12 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from armlet.building.tracer import Tracer
 from armlet.graph import Graph, Layer, Tensor
-from armlet.ops.base import Op
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import TensorInfo
 from armlet.options import Limits
 from armlet.passes.hints import Permutation, exact_tensors, wanted_layouts
-from armlet.tensor import TensorInfo
-from armlet.tracer import Tracer
 
 _MAX_NESTING = 8
 """Rules also apply to what rules build, but only this deep, which bounds the work that one layer can cause."""

@@ -7,11 +7,11 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.tensor import inverse
 from armlet.ops.window import WindowAxis
 from armlet.passes.hints import permutation_of
 from armlet.passes.movement import copies_single_cells, kept_cells
 from armlet.passes.rewriter import Rewriter, rule
-from armlet.tensor import inverse
 
 Pairs = tuple[tuple[int, int], ...]
 

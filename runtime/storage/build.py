@@ -4,14 +4,13 @@ import functools
 import os
 from importlib import import_module
 
-import armlet
-from armlet import cache
+from armlet.host import cache
 
 
 @functools.cache
 def build_digest() -> str:
     """A digest of the source of the runtime and the built-in backends, however they are installed."""
-    parts = [armlet.__version__.encode()]
+    parts: list[bytes] = []
     for package in ("armlet", "armlet.backends"):
         root = os.path.dirname(import_module(package).__file__ or "")
         for folder, subfolders, names in os.walk(root, followlinks=True):

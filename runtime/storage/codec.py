@@ -13,17 +13,25 @@ from typing import Any
 
 import numpy as np
 
-from armlet import cache, ops
-from armlet.backend import Precompiled
+from armlet import ops
+from armlet.backend.registry import get_backend
 from armlet.errors import UnsupportedError, expect, malformed
 from armlet.graph import Graph, Layer, State, Tensor
-from armlet.ops.base import Op
-from armlet.registry import get_backend
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import TensorInfo
+from armlet.host import cache
+from armlet.ops.precompiled import Precompiled
 from armlet.storage.container import Blobs
-from armlet.tensor import Quantization, TensorInfo
 
 # A network's classes are stored under their public names, so that files outlive a move between modules.
-_PUBLIC = {kind.__name__: kind for kind in (Graph, Layer, State, Tensor, TensorInfo, Quantization)}
+# A plan's are stored by module: only the build that wrote a plan reads it.
+_PUBLIC = {
+    **dict.fromkeys(("Graph", "Layer", "State", "Tensor"), "graph"),
+    **dict.fromkeys(("TensorInfo", "Quantization"), "graph.tensor"),
+    "Interface": "graph.interface",
+    "Imported": "importers.imported",
+}
+_VERSION_1_NAMES = {"armlet.storage.source:Interface": "Interface", "ops.Imported": "Imported"}
 _PLAIN = frozenset({type(None), bool, int, float, str})
 _COLLECTIONS = {"list": list, "set": set, "frozenset": frozenset}
 _SPANS = {"range": range, "slice": slice}
@@ -171,9 +179,9 @@ def _fields(kind: Any) -> Sequence[str]:
 
 def _class_name(kind: type, backends: Sequence[str]) -> str:
     name = f"{kind.__module__}:{kind.__qualname__}"
-    if kind in _PUBLIC.values():
+    if kind.__name__ in _PUBLIC and kind.__module__.startswith("armlet."):
         name = kind.__name__
-    elif kind.__module__.startswith("armlet.ops.") and getattr(ops, kind.__name__, None) is kind:
+    elif getattr(ops, kind.__name__, None) is kind:
         name = f"ops.{kind.__name__}"
     if _find_class(name, backends) is not kind:
         raise UnsupportedError(f"cannot store {name!r}: another class goes by that name")
@@ -182,8 +190,9 @@ def _class_name(kind: type, backends: Sequence[str]) -> str:
 
 def _find_class(name: str, backends: Sequence[str]) -> type:
     """The data class of that name. No module outside armlet is ever imported for it."""
+    name = _VERSION_1_NAMES.get(name, name)
     if name in _PUBLIC:
-        return _PUBLIC[name]
+        return getattr(import_module(f"armlet.{_PUBLIC[name]}"), name)
     module, _, attribute = name.partition(":")
     found: Any = None
     if name.startswith("ops."):

@@ -10,13 +10,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from armlet import cache
-from armlet.cache import Buffer
 from armlet.errors import ModelError, UnsupportedError, expect
-from armlet.memory import ALIGNMENT, aligned, aligned_copy
+from armlet.host import cache
+from armlet.host.cache import Buffer
+from armlet.host.memory import ALIGNMENT, aligned, aligned_copy
 
 MAGIC = b"\x89ARMLET\n"
-VERSION = 1
+VERSION = 2
 HEADER = struct.Struct("<8sIIQQ32x")  # magic, version, CRC-32 of all that follows, file size, index size
 
 Blobs = Mapping[str, memoryview]
@@ -43,8 +43,10 @@ def read_header(head: Buffer, size: int) -> tuple[int, int]:
     expect(len(head) >= HEADER.size, f"a header of {HEADER.size} bytes", f"{len(head)}: the file is truncated")
     magic, version, checksum, whole, index_size = HEADER.unpack_from(head)
     expect(magic == MAGIC, "a file that `armlet compile` wrote", f"one that starts with {magic!r}")
-    if version != VERSION:
-        raise UnsupportedError(f"expected version {VERSION} of the .armlet format, got {version}: upgrade armlet")
+    if not 1 <= version <= VERSION:
+        raise UnsupportedError(
+            f"expected a version of the .armlet format up to {VERSION}, got {version}: upgrade armlet"
+        )
     expect(size == whole, f"{whole:,} bytes", f"{size:,}: the file is {'truncated' if size < whole else 'damaged'}")
     expect(index_size <= size - HEADER.size, "an index within the file", f"one of {index_size:,} bytes")
     return checksum, index_size

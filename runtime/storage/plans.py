@@ -11,12 +11,12 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from armlet.backend import Precompiled
+from armlet.backend.registry import get_backend
 from armlet.errors import ArmletError, UnsupportedError
-from armlet.memory import aligned_copy
+from armlet.host.memory import aligned_copy
+from armlet.ops.precompiled import Precompiled
 from armlet.options import Options
-from armlet.plan import PlannedStage
-from armlet.registry import get_backend
+from armlet.planning.planned import PlannedStage
 from armlet.storage.build import build_digest
 from armlet.storage.codec import decode, encode
 from armlet.storage.container import Container, pack

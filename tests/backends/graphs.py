@@ -10,12 +10,12 @@ from unittest import mock
 import numpy as np
 
 from armlet import Options, Quantization, TensorInfo, ops
-from armlet.assignment import assign_backends
 from armlet.backends.neon.launch import job, pool, schedule
 from armlet.backends.neon.lowering import chains
-from armlet.builder import Builder
+from armlet.execution.plan import Plan
 from armlet.graph import Graph, Layer, Tensor
-from armlet.plan import Plan
+from armlet.ops.builder import Builder
+from armlet.planning.assignment import assign_backends
 from tests.backends.cases import Draw
 from tests.backends.parity import assert_same, guard_pages, guarded
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import armlet
-from tests.runtime.support import ROOT, dense, integers, python
+from tests.support import ROOT, dense, integers, python
 
 DOUBLING = """
 import os, signal, sys, threading, time
@@ -82,7 +82,7 @@ except KeyboardInterrupt:
 
 def test_exit_while_daemon_threads_are_in_native_code():
     code = """
-from tests.runtime.support import dense, integers
+from tests.support import dense, integers
 model, x = armlet.load(dense(256, 64)[0]), integers(64, 256)
 model.run(x)
 

@@ -3,13 +3,11 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from armlet.backends.neon import rules  # noqa: F401  (registers every kernel)
 from armlet.backends.neon.detection import host
 from armlet.backends.neon.kernels.base import KERNELS
-from armlet.backends.neon.lowering.table import load_families
 from tests.backends.cases import CASES
 from tests.backends.parity import EMULATED, check, runnable_targets
-
-load_families()
 
 OWN_EXAMPLES, OTHER_EXAMPLES = 3 if EMULATED else 20, 5
 

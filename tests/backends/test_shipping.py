@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 from tests.backends.test_models import DIGESTS
-from tests.runtime.support import python
 from tests.shared import shared_file
+from tests.support import python
 
 NAME = "kws_dscnn_int8.tflite"
 

@@ -5,10 +5,10 @@ import random
 import onnx
 
 import armlet
-from armlet.loader import read_network
+from armlet.model.loader import read_network
 from tests.importers.tflite.cases import CASES
-from tests.runtime.support import accumulator, golden_network, switch
 from tests.shared import SHARED
+from tests.support import accumulator, golden_network, switch
 
 PUBLISHED_TFLITE = [
     "micro_speech_int8",

@@ -7,7 +7,7 @@ import onnx
 from ai_edge_litert import schema_py_generated as tflite
 from google.protobuf.descriptor import FieldDescriptor
 
-from armlet import cache
+from armlet.host import cache
 from armlet.storage.container import Container, pack
 
 INTEGERS = [0, 1, -1, 2, -2, 3, 4, 5, 7, 9, 16, 33, 127, 255, 256, 65535, 1 << 20, 2**31 - 1, -(2**31)]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from armlet import Network, Quantization, TensorInfo, ops
-from armlet.quantization import quantize
+from armlet.graph.quantization import quantize
 from tests.fuzz.random_networks_blocks import FLOAT_BLOCKS, INEXACT_BLOCKS, RESHAPING_BLOCKS, SAME_SIZE_BLOCKS
 
 # "qdq" is float layers between Quantize and Dequantize. Its scales are powers of two, so that the float arithmetic

@@ -5,7 +5,7 @@ import pytest
 
 import armlet
 from armlet import Network, Quantization, QueueDescriptor, TensorHandle, TensorInfo
-from armlet.tracer import infer_outputs
+from armlet.building.tracer import infer_outputs
 
 on_both_backends = pytest.mark.parametrize("backend", ["ref", "neon"])
 

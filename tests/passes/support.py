@@ -4,11 +4,11 @@ import numpy as np
 
 import armlet
 from armlet import Network, Quantization, TensorInfo, ops
+from armlet.building.tracer import Tracer
 from armlet.graph import Graph
+from armlet.graph.quantization import quantize
 from armlet.options import Limits
 from armlet.passes import optimize
-from armlet.quantization import quantize
-from armlet.tracer import Tracer
 
 BYTES = Quantization(0.05, 3)
 OTHER_BYTES = Quantization(0.08, -7)

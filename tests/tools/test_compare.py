@@ -5,7 +5,8 @@ import pytest
 
 import armlet
 from armlet import ops
-from armlet.backends.neon.lowering.table import LOWERINGS, load_families
+from armlet.backends.neon import rules  # noqa: F401  (fills the table)
+from armlet.backends.neon.lowering.table import LOWERINGS
 from armlet.tools.comparison import compare
 from tests.shared import shared_file
 
@@ -13,7 +14,6 @@ from tests.shared import shared_file
 @pytest.fixture
 def plant_fault(tmp_path, monkeypatch):
     """Makes neon build its kernel for a slightly different layer than the one that it was asked for."""
-    load_families()
     monkeypatch.setenv("ARMLET_CACHE_DIR", str(tmp_path / "cache"))
 
     def plant(kind, **wrong):

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from armlet.backends.neon.lowering.table import LOWERINGS, load_families
+from armlet.backends.neon import rules  # noqa: F401  (fills the table)
+from armlet.backends.neon.lowering.table import LOWERINGS
 from armlet.tools.benchmarks.cases import CASES, SIZES
 from armlet.tools.benchmarks.operators import contenders, descriptor_of
 
@@ -29,5 +30,4 @@ def is_planar(case):
 
 
 def test_every_neon_kernel_has_a_case():
-    load_families()
     assert set(LOWERINGS) <= {type(case(SIZES["small"]).op) for case in CASES.values()}

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from armlet import Quantization, TensorHandle, TensorInfo, ops
+from armlet.backend.registry import evaluate
 from armlet.graph import Layer, Tensor
-from armlet.ops.base import Op
-from armlet.registry import evaluate
-from armlet.tensor import Shape
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import Shape
 from armlet.tools.feeds import random_array
 
 SIZES = {"small": 8, "large": 128}

@@ -36,7 +36,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def _describe_cache() -> dict[str, Any]:
-    from armlet.cache import MAX_BYTES, directory, usage
+    from armlet.host.cache import MAX_BYTES, directory, usage
 
     entries, nbytes = usage()
     return {"directory": directory(), "entries": entries, "bytes": nbytes, "limit_bytes": MAX_BYTES}
@@ -51,9 +51,9 @@ def _cache_line(facts: dict[str, Any]) -> str:
 @json_option
 def info(lists_targets: bool, as_json: bool) -> None:
     """Show what armlet detected on this machine."""
+    from armlet.backend.registry import backend_names
     from armlet.backends.neon.detection import host
     from armlet.backends.neon.targets import ALIASES, TARGETS
-    from armlet.registry import backend_names
 
     facts: dict[str, Any] = describe_machine() | {"backends": backend_names(), "cache": _describe_cache()}
     facts["targets"] = {
@@ -129,7 +129,7 @@ def compile_model(request: Request, target: str | None, output: Path | None, as_
 @json_option
 def cache(action: str, as_json: bool) -> None:
     """Show the compile cache, or clear it. ARMLET_CACHE_DIR moves it."""
-    from armlet.cache import clear
+    from armlet.host.cache import clear
 
     if action == "clear":
         clear()

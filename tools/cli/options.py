@@ -95,7 +95,7 @@ class Request:
 
     def sized_inputs(self) -> list[armlet.TensorInfo]:
         """The inputs at the chosen sizes, found without compiling anything."""
-        from armlet.loader import read_network
+        from armlet.model.loader import read_network
         from armlet.tools.feeds import with_shapes
 
         inputs = read_network(self.path, signature=self.signature).inputs

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from armlet.profiling import Event
+from armlet.backend.profiling import Event
 from armlet.tools.cli.options import NEW_FILE, Request, json_option, takes_request
 from armlet.tools.cli.output import count, duration, print_json, print_line, print_table
 from armlet.tools.text import shortened

@@ -48,7 +48,7 @@ def run(
         armlet run mobilenet.tflite cat.png --labels imagenet.txt
         armlet run vad.onnx speech.wav state=0 sr=16000 -s 1x576 -o result.npz
     """
-    from armlet.quantization import dequantize
+    from armlet.graph.quantization import dequantize
     from armlet.tools.feeds import save_outputs
 
     readings = read_labels(labels) if labels else None

@@ -9,10 +9,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 
-from armlet import cache
 from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.program import Code
 from armlet.backends.neon.version import compiler_digest, source_digest
+from armlet.host import cache
 from armlet.options import usable_cpus
 
 # A helper process must import numba first, which takes as long as compiling this many kernels.

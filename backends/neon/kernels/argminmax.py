@@ -8,6 +8,7 @@ from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.pooling import ROWS_AT_ONCE
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Fold, Register, Registers, loop, stretches, when
+from armlet.backends.neon.vector.folds import first_lane, fold_lanes, identity
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import (
     BOOL,
@@ -20,9 +21,6 @@ from armlet.backends.neon.vector.values import (
     as_value,
     constant,
     counted,
-    first_lane,
-    fold_lanes,
-    identity,
     minimum,
     select,
 )

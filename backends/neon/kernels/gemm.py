@@ -10,6 +10,7 @@ from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, Registers, loop, stretches
+from armlet.backends.neon.vector.folds import fold_lanes
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.products import (
     Arithmetic,
@@ -19,17 +20,7 @@ from armlet.backends.neon.vector.products import (
     outer_products,
     swap_matrix_layout,
 )
-from armlet.backends.neon.vector.values import (
-    I32,
-    Number,
-    Value,
-    constant,
-    fold_lanes,
-    join,
-    maximum,
-    minimum,
-    power_of_two,
-)
+from armlet.backends.neon.vector.values import I32, Number, Value, constant, join, maximum, minimum, power_of_two
 
 _UNROLLED_GROUPS = 12
 

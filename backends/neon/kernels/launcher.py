@@ -7,8 +7,8 @@ worker that is late, preempted or on a little core only does less.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from armlet.backends.neon import layout as at
 from armlet.backends.neon.kernels.base import Frame, Kernel
-from armlet.backends.neon.launch import layout as at
 from armlet.backends.neon.program import FIRST_TENSOR, SCRATCH
 from armlet.backends.neon.targets import Target
 

@@ -10,8 +10,9 @@ from armlet.backends.neon.kernels.elementwise import fill
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, loop, stretches, when
+from armlet.backends.neon.vector.folds import COMBINE, identity
 from armlet.backends.neon.vector.memory import Pointer
-from armlet.backends.neon.vector.values import COMBINE, Number, Value, identity, minimum
+from armlet.backends.neon.vector.values import Number, Value, minimum
 
 ROWS_AT_ONCE = 12
 """As many streams as a hardware prefetcher follows."""

@@ -7,18 +7,8 @@ from numpy import float32
 
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.values import (
-    F32,
-    F64,
-    I32,
-    Value,
-    first_lane,
-    intrinsic,
-    join,
-    lane_numbers,
-    maximum,
-    minimum,
-)
+from armlet.backends.neon.vector.folds import first_lane
+from armlet.backends.neon.vector.values import F32, F64, I32, Value, intrinsic, join, lane_numbers, maximum, minimum
 
 
 def _decoded(f: Frame, box: Value) -> Value:

@@ -13,6 +13,7 @@ from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, loop, when
+from armlet.backends.neon.vector.folds import fold_lanes
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import (
     F32,
@@ -23,7 +24,6 @@ from armlet.backends.neon.vector.values import (
     constant,
     counted,
     fma,
-    fold_lanes,
     maximum,
     minimum,
     target,

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from armlet.backends.neon.launch import layout as at
+from armlet.backends.neon import layout as at
 from armlet.backends.neon.launch.native import load_code
 from armlet.backends.neon.launch.pool import POOL
 from armlet.backends.neon.launch.schedule import Schedule
 from armlet.backends.neon.program import ARENA, FIRST_TENSOR, SCRATCH, SLACK, SLOT_BITS, Program
 from armlet.errors import InputError, in_layer
-from armlet.memory import aligned, allocate
+from armlet.host.memory import aligned, allocate
 
 _RUN = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

@@ -6,8 +6,8 @@ import threading
 
 import numpy as np
 
-from armlet.backends.neon.launch import layout as at
-from armlet.memory import allocate
+from armlet.backends.neon import layout as at
+from armlet.host.memory import allocate
 from armlet.options import usable_cpus
 
 _libc = ctypes.CDLL(None)

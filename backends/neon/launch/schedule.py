@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from armlet.backends.neon.launch import layout as at
+from armlet.backends.neon import layout as at
 from armlet.backends.neon.program import SLACK, WINDOWS, Phase, Program, Step
-from armlet.memory import aligned
+from armlet.host.memory import aligned
 
 # Below this much work for each thread, handing it over and fetching its data from another core is a loss.
 CYCLES_PER_LANE = 6_000

@@ -1,1 +1,1 @@
-"""From core layers to steps: which kernel, over which memory, with which packed weights."""
+"""The machinery that turns core layers into steps: views, fusion, chains and linking."""

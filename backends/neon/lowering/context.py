@@ -5,22 +5,20 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from armlet import ops
 from armlet.backends.neon.kernels.base import Kernel
+from armlet.backends.neon.lowering.terms import Lazy
 from armlet.backends.neon.lowering.views import Buffer, View
 from armlet.backends.neon.program import SCRATCH, SLACK, Band
 from armlet.backends.neon.targets import Target
 from armlet.graph import Graph, Layer, Tensor
-from armlet.memory import aligned
+from armlet.host.memory import aligned
 from armlet.options import Options
-
-if TYPE_CHECKING:
-    from armlet.backends.neon.lowering.terms import Lazy
 
 
 class Fixed(int):

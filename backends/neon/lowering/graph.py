@@ -2,12 +2,11 @@
 
 from collections.abc import Iterable
 
-from armlet import ops
 from armlet.backends.neon.lowering.context import Context
+from armlet.backends.neon.lowering.destinations import find_destinations
 from armlet.backends.neon.lowering.mapping import copy, finish
-from armlet.backends.neon.lowering.movement import parts_of
 from armlet.backends.neon.lowering.signs import with_preferred_sign
-from armlet.backends.neon.lowering.table import LOWERINGS, TRAITS, load_families
+from armlet.backends.neon.lowering.table import LOWERINGS, TRAITS
 from armlet.backends.neon.lowering.tabulation import only_variable, tabulate
 from armlet.backends.neon.lowering.terms import Lazy, Term, load, ordered
 from armlet.backends.neon.lowering.views import View
@@ -16,14 +15,12 @@ from armlet.backends.neon.targets import Target
 from armlet.errors import LimitError
 from armlet.graph import Graph, Layer, Tensor
 from armlet.options import Options
-from armlet.tensor import inverse, normalize_axes
 
 _MOST_FUSED = 16
 _LONG_CHAIN = 16
 
 
 def lower(graph: Graph, target: Target, options: Options) -> Context:
-    load_families()
     count, most = len(graph.inputs) + len(graph.outputs), (1 << SLOT_BITS) - FIRST_TENSOR
     if count > most:
         raise LimitError(f"expected at most {most:,} inputs and outputs for a run of layers on neon, got {count:,}")
@@ -34,7 +31,7 @@ def lower(graph: Graph, target: Target, options: Options) -> Context:
     context.views.update(zip(graph.inputs.values(), external, strict=False))
     outputs = list(zip(graph.outputs.values(), external[len(graph.inputs) :], strict=True))
     context.homes.update(outputs)
-    _find_homes(context)
+    find_destinations(context)
     groups = _fuse(context)
     deferred = {layer.outputs[0] for layer in graph.layers if groups[layer][-1] is not layer}
     lower_layers(context, [(layer, groups[layer]) for layer in graph.layers], deferred)
@@ -102,25 +99,3 @@ def _fuse(context: Context) -> dict[Layer, tuple[Layer, ...]]:
                 f"one kernel for {len(group)} layers" if layer is leader else f"fused into {leader.name!r}"
             )
     return {layer: tuple(reversed(group)) for layer, group in groups.items()}
-
-
-def _find_homes(context: Context) -> None:
-    """From the outputs back, let a tensor be written where a later layer would only have copied it to."""
-    consumers, homes = context.graph.consumers(), context.homes
-    for layer in reversed(context.graph.layers):
-        op, output = layer.op, layer.outputs[0]
-        places: list[View | None] = []
-        if isinstance(op, ops.Concat | ops.Pad):
-            if output not in homes or (not homes[output].is_dense and homes[output].channel_stride != 1):
-                homes[output] = View.new(output.shape, output.dtype)
-            places += parts_of(layer, homes[output])
-        elif output in homes and isinstance(op, ops.Reshape):
-            places.append(homes[output].try_reshape(layer.inputs[0].shape))
-        elif output in homes and isinstance(op, ops.Transpose):
-            places.append(homes[output].transpose(inverse(normalize_axes(op.permutation, output.rank))))
-        elif output in homes and isinstance(op, ops.Reinterpret) and bool not in (output.dtype, layer.inputs[0].dtype):
-            places.append(homes[output].as_type(layer.inputs[0].dtype))
-        for x, place in zip(layer.inputs, places, strict=False):
-            # Any other reader would have to copy it back out of a place that is not dense.
-            if place is not None and x not in homes and (place.is_dense or len(consumers[x]) == 1):
-                homes[x] = place

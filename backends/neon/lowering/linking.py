@@ -20,7 +20,7 @@ from armlet.backends.neon.program import (
     Step,
 )
 from armlet.backends.neon.targets import Target
-from armlet.memory import Lifetime, plan_arena
+from armlet.host.memory import Lifetime, plan_arena
 
 
 def unit_of(call: Call, target: Target) -> Unit:

@@ -9,11 +9,12 @@ import numpy as np
 from armlet.backends.neon.kernels.elementwise import FOLDED_TOGETHER, Map
 from armlet.backends.neon.kernels.movement import Transposition
 from armlet.backends.neon.lowering.context import Context, Fixed, linear_rows
-from armlet.backends.neon.lowering.terms import Epilogue, Lazy, Term, flatten, load, ordered, stored, walk
+from armlet.backends.neon.lowering.terms import Epilogue, Lazy, Term, flatten, load, ordered, stored
 from armlet.backends.neon.lowering.views import View, coalesce, dense_strides, offset_table
+from armlet.backends.neon.lowering.walk import walk
 from armlet.backends.neon.vector.values import power_of_two_within
 from armlet.graph import Tensor
-from armlet.tensor import Shape
+from armlet.graph.tensor import Shape
 
 # These have a call or a load for each lane, so wide vectors of them are only a lot of code.
 _LANE_BY_LANE = {"sin", "cos", "tan", "sinh", "cosh", "asin", "acos", "atan", "atan2", "pow", "mod", "fmod"}

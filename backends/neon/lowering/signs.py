@@ -7,10 +7,15 @@ either at no cost. That is how legacy uint8 models reach sdot, and int8 models v
 import numpy as np
 
 from armlet import ops
-from armlet.backends.neon.lowering.packing import zero_point_as
 from armlet.backends.neon.targets import Target
 from armlet.graph import Graph, Layer, Tensor
-from armlet.tensor import Quantization
+from armlet.graph.tensor import Quantization, TensorInfo
+
+
+def zero_point_as(info: TensorInfo, dtype: str) -> int:
+    """Bytes change sign by adding or taking 128, and so does their zero point."""
+    flips = info.dtype.itemsize == np.dtype(dtype).itemsize == 1 and info.dtype != dtype
+    return info.zero_point + (0 if not flips else 128 if dtype == "uint8" else -128)
 
 
 def with_preferred_sign(graph: Graph, target: Target) -> Graph:

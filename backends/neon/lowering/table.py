@@ -1,26 +1,12 @@
 """The table from descriptors to the functions that lower them."""
 
-import functools
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
 from armlet.graph import Layer
-from armlet.ops.base import Op
+from armlet.graph.descriptor import Op
 
 Function = TypeVar("Function", bound=Callable[..., Any])
-
-_FAMILIES = (
-    "elementwise",
-    "movement",
-    "indexing",
-    "products",
-    "pooling",
-    "reduction",
-    "resample",
-    "signal",
-    "selection",
-)
 
 LOWERINGS: dict[type[Op], Callable[..., Any]] = {}
 """`function(context, op, layer)` gives its output as a lazy value, or else None, having set its views itself."""
@@ -48,14 +34,7 @@ def lowers(
     return register
 
 
-@functools.cache
-def load_families() -> None:
-    for family in _FAMILIES:
-        import_module(f"armlet.backends.neon.lowering.{family}")
-
-
 def reason_to_decline(layer: Layer) -> str:
-    load_families()
     if type(layer.op) not in TRAITS:
         return "it has no kernel for this operator"
     return TRAITS[type(layer.op)].declines(layer.op, layer) or ""

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from armlet.backend.registry import evaluate
 from armlet.graph import Layer, Tensor
-from armlet.registry import evaluate
 
 
 def only_variable(layers: Sequence[Layer]) -> Tensor | None:

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from armlet.backends.neon.program import ARENA
-from armlet.memory import contiguous
-from armlet.tensor import Shape
+from armlet.graph.tensor import Shape
+from armlet.host.memory import contiguous
 
 
 @dataclass(eq=False)

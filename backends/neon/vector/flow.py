@@ -6,19 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
-from armlet.backends.neon.vector.values import (
-    COMBINE,
-    Number,
-    Value,
-    as_value,
-    builder,
-    counted,
-    fold_lanes,
-    identity,
-    minimum,
-    power_of_two,
-    target,
-)
+from armlet.backends.neon.vector.folds import COMBINE, fold_lanes, identity
+from armlet.backends.neon.vector.values import Number, Value, as_value, builder, counted, minimum, power_of_two, target
 
 
 class Registers:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from armlet.backends.neon.vector.flow import Register, when
+from armlet.backends.neon.vector.folds import first_lane
 from armlet.backends.neon.vector.quantized import ROUNDER, without_nan
 from armlet.backends.neon.vector.values import (
     F32,
@@ -22,7 +23,6 @@ from armlet.backends.neon.vector.values import (
     by_register,
     call,
     constant,
-    first_lane,
     fma,
     intrinsic,
     maximum,

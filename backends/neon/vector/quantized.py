@@ -1,4 +1,4 @@
-"""Rounding floats to narrow integers, and looking bytes up in tables: `armlet.quantization` in vectors."""
+"""Rounding floats to narrow integers, and looking bytes up in tables: `armlet.graph.quantization` in vectors."""
 
 import numpy as np
 

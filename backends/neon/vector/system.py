@@ -5,7 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from armlet.backends.neon.compiler.frontend import as_intrinsic, run_staged
+from armlet.backends.neon.vector.staging import as_intrinsic, run_staged
 from armlet.backends.neon.vector.values import BOOL, I64, Value, builder, call, target
 
 _WORD = ir.IntType(64)

@@ -122,9 +122,7 @@ class Value:
         if dtype == source:
             return self
         if F16 in (source, dtype):
-            from armlet.backends.neon.vector.halves import from_half, to_half
-
-            return from_half(self).to(dtype) if source == F16 else to_half(self.to(F32))
+            return _from_float16(self).to(dtype) if source == F16 else _to_float16(self.to(F32))
         if dtype == BOOL:
             return self.differs(0)
         grows, signed = dtype.itemsize > source.itemsize or source == BOOL, source.kind == "i"
@@ -276,46 +274,6 @@ def at_most(x: Value, bound: Any) -> Value:
     return select(x > bound, bound, x) if x.dtype.kind == "f" and target().family != "arm" else minimum(x, bound)
 
 
-COMBINE: dict[str, Callable[[Value, Value], Value]] = {
-    "sum": Value.__add__,
-    "prod": Value.__mul__,
-    "max": maximum,
-    "min": minimum,
-    # The same two, where a NaN need not come through.
-    "peak": at_least,
-    "trough": at_most,
-}
-
-
-def identity(function: str, dtype: np.dtype, lanes: int = 0) -> Value:
-    """What one of `COMBINE` starts from."""
-    low: float
-    high: float
-    if dtype.kind in "iu":
-        low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-    else:
-        low, high = (False, True) if dtype == BOOL else (-np.inf, np.inf)
-    return constant({"sum": 0, "prod": 1, "max": low, "peak": low, "min": high, "trough": high}[function], dtype, lanes)
-
-
-def fold_lanes(function: str, x: Value) -> Value:
-    """Combine a power-of-two number of lanes into a scalar."""
-    if x.dtype.kind != "f":
-        extreme = ("s" if x.dtype.kind == "i" else "u") + ("max" if function in ("max", "peak") else "min")
-        name = {"sum": "add", "prod": "mul"}.get(function, extreme)
-        return Value(call(f"llvm.vector.reduce.{name}.{suffix(x)}", llvm_type(x.dtype), x.ir), x.dtype)
-    while x.lanes > 1:
-        x = COMBINE[function](x[: x.lanes // 2], x[x.lanes // 2 :])
-    return x[0]
-
-
-def first_lane(condition: Value) -> Value:
-    """The number of the first lane that is set, or the count of lanes."""
-    bits = builder().bitcast(condition.ir, ir.IntType(condition.lanes))
-    zeros = call(f"llvm.cttz.i{condition.lanes}", bits.type, bits, ir.IntType(1)(0))
-    return Value(builder().zext(zeros, llvm_type(I64)), I64)
-
-
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
@@ -333,3 +291,33 @@ def counted(x: Value, count: Number, otherwise: Value) -> Value:
     if isinstance(count, int) and count >= x.lanes:
         return x
     return select(lane_numbers(x.lanes) < as_value(count).to(I32), x, otherwise)
+
+
+def _half_type(lanes: int) -> ir.Type:
+    return ir.VectorType(ir.HalfType(), lanes) if lanes else ir.HalfType()
+
+
+def _from_float16(x: Value) -> Value:
+    if target().family != "portable":
+        return Value(
+            builder().fpext(builder().bitcast(x.ir, _half_type(x.lanes)), llvm_type(F32, x.lanes)), F32, x.lanes
+        )
+    # LLVM would call a compiler support library, which the process may not have.
+    bits = x.bits_as(U16).to(U32)
+    magnitude = (bits & 0x7FFF) << 13
+    finite = (magnitude.bits_as(F32) * 2.0**112).bits_as(U32)
+    return (select(magnitude >= 0x7C00 << 13, magnitude | 0x7F800000, finite) | (bits & 0x8000) << 16).bits_as(F32)
+
+
+def _to_float16(x: Value) -> Value:
+    if target().family != "portable":
+        return Value(
+            builder().bitcast(builder().fptrunc(x.ir, _half_type(x.lanes)), llvm_type(F16, x.lanes)), F16, x.lanes
+        )
+    bits = x.bits_as(U32)
+    magnitude = bits & 0x7FFFFFFF
+    normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+    subnormal = (magnitude.bits_as(F32) + 0.5).bits_as(U32) - 0x3F000000  # the addition rounds to steps of 2**-24
+    half = select(magnitude < 113 << 23, subnormal, normal)
+    half = select(magnitude > 0x7F800000, 0x7E00, select(magnitude >= 143 << 23, 0x7C00, half))
+    return (half | bits >> 16 & 0x8000).to(U16).bits_as(F16)

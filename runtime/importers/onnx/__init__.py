@@ -21,8 +21,8 @@ from armlet.importers.onnx.table import (
 )
 
 if TYPE_CHECKING:
-    from armlet.ops.imported import Imported
-    from armlet.tracer import Tracer
+    from armlet.building.tracer import Tracer
+    from armlet.importers.imported import Imported
 
 _FAMILIES = """control elementwise indexing linear microsoft movement normalization quantized random recurrent reduction
 resize sampling sequences signal transformers window"""

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
-from armlet.tracer import Tracer
 
 Ints = Sequence[int]
 Floats = Sequence[float]

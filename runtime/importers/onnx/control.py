@@ -9,12 +9,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import NeedsData, Tracer
 from armlet.errors import ArmletError, UnsupportedError, expect
 from armlet.graph import Graph, Layer, Tensor, numbered
+from armlet.graph.tensor import TensorInfo
+from armlet.importers.imported import Imported
 from armlet.importers.onnx.common import Ints
 from armlet.importers.onnx.table import NEWEST_OPSET, converts
-from armlet.tensor import TensorInfo
-from armlet.tracer import NeedsData, Tracer
 
 # The executor keeps plans for each body, so tracing a loop again has to give it the same one.
 _BODIES: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
@@ -27,7 +28,7 @@ def branch(net: Tracer, condition: Tensor, *captured: Tensor, then_branch: Graph
 
 def _node(layers: list[Layer], operator: str, *inputs: Tensor) -> Tensor:
     output = Tensor(TensorInfo(None))
-    layers.append(Layer(ops.Imported("onnx", operator, NEWEST_OPSET), inputs, (output,), ""))
+    layers.append(Layer(Imported("onnx", operator, NEWEST_OPSET), inputs, (output,), ""))
     return output
 
 
@@ -100,7 +101,7 @@ def scan(
         trip, inputs, layers = Tensor(TensorInfo((), np.int64)), list(body.inputs.values()), []
         for position in range(states, end):
             item, inputs[position] = inputs[position], Tensor(TensorInfo(None))
-            layers.append(Layer(ops.Imported("onnx", "Gather", NEWEST_OPSET), (inputs[position], trip), (item,), ""))
+            layers.append(Layer(Imported("onnx", "Gather", NEWEST_OPSET), (inputs[position], trip), (item,), ""))
         _BODIES[body] = _counted(layers + body.layers, trip, inputs, list(body.outputs.values()))
     scanned = [
         _directed(net, net.move_axis(x, axis, 0), backwards)

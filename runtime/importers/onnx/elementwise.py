@@ -7,11 +7,11 @@ import math
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.onnx.common import choose, element_type, scalar, scaled, widened
 from armlet.importers.onnx.table import converts
-from armlet.tracer import Tracer
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Neg Not Reciprocal Relu Round "
 _SAME_NAME += "Sigmoid Sign Sin Sinh Softplus Sqrt Tan Tanh"

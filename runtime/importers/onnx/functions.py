@@ -9,13 +9,13 @@ import numpy as np
 import onnx
 from onnx import defs, helper
 
+from armlet.building.tracer import Tracer
 from armlet.errors import ModelError, expect
 from armlet.graph import Tensor, numbered
+from armlet.importers.imported import Imported
 from armlet.importers.onnx.common import type_code, widened
 from armlet.importers.onnx.nodes import NodeReader, Scope
 from armlet.importers.onnx.tensors import Weights
-from armlet.ops.imported import Imported
-from armlet.tracer import Tracer
 
 
 def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[Tensor]:

@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axis
 from armlet.importers.onnx.common import choose, one_of, positions, scalar
 from armlet.importers.onnx.table import converts
-from armlet.tensor import normalize_axis
-from armlet.tracer import Tracer
 
 _SCATTER_FUNCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "add"}
 

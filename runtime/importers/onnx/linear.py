@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import broadcast_shapes
 from armlet.importers.onnx.common import positions, scaled, widened
 from armlet.importers.onnx.table import converts
-from armlet.tensor import broadcast_shapes
-from armlet.tracer import Tracer
 
 
 def as_matrices(net: Tracer, a: Tensor, b: Tensor, multiply: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -8,17 +8,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import TensorInfo, normalize_axis
 from armlet.importers.onnx import quantized
 from armlet.importers.onnx.common import Ints, matrix, scaled
 from armlet.importers.onnx.linear import as_matrices, transposed
 from armlet.importers.onnx.quantized import Coding, product_bias, quantized_layer, real
 from armlet.importers.onnx.table import converts
 from armlet.importers.onnx.window import pool_descriptor
-from armlet.ops.base import Op
-from armlet.tensor import TensorInfo, normalize_axis
-from armlet.tracer import Tracer
 
 
 def _layer(net: Tracer, op: Op, x: Tensor, *others: Tensor | None) -> Tensor:

@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import broadcast_shapes, normalize_axes, normalize_axis
 from armlet.importers.onnx.common import Ints, element_type, input_or_attribute, matrix, one_of, positions, scalar
 from armlet.importers.onnx.table import converts
-from armlet.tensor import broadcast_shapes, normalize_axes, normalize_axis
-from armlet.tracer import Tracer
 
 # To ONNX Runtime these mean the far end even going backwards, where the standard would take nothing.
 _OPEN_ENDS = (2**31 - 1, 2**63 - 1)

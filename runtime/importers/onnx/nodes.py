@@ -14,10 +14,11 @@ from onnx import AttributeProto, defs, helper
 from armlet import ops
 from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operators
 from armlet.graph import Graph, Layer, Tensor, numbered
+from armlet.graph.tensor import TensorInfo
+from armlet.importers.imported import Imported
 from armlet.importers.onnx.table import CONVERTERS, EXPANDED, refusal, unhandled
 from armlet.importers.onnx.tensors import Weights, declared_info, is_narrow, text
 from armlet.ops.custom import REGISTERED
-from armlet.tensor import TensorInfo
 
 Value = tuple[Tensor, ...]
 """What a name stands for: one tensor, or the two that hold a sequence."""
@@ -175,7 +176,7 @@ class NodeReader:
         self._check_inputs(operator, inputs)
         slots = [tensor for value in inputs for tensor in value or [None]]
         absent = tuple(position for position, tensor in enumerate(slots) if tensor is None)
-        return _add(scope, ops.Imported("onnx", operator, opset, attributes, absent), name, inputs, outputs, sequences)
+        return _add(scope, Imported("onnx", operator, opset, attributes, absent), name, inputs, outputs, sequences)
 
     def _check_inputs(self, operator: str, inputs: Sequence[Value]) -> None:
         if operator not in _TAKE_NARROW_TYPES and any(x in self.widened for value in inputs for x in value):

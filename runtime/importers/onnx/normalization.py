@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axis
 from armlet.importers.onnx.common import channels_first, channels_last, choose, element_type, widened
 from armlet.importers.onnx.table import converts
-from armlet.tensor import normalize_axis
-from armlet.tracer import Tracer
 
 
 def _stashed(net: Tracer, x: Tensor, stash_type: int) -> Tensor:

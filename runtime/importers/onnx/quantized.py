@@ -11,8 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.descriptor import Op
+from armlet.graph.tensor import Quantization, TensorInfo, normalize_axis
 from armlet.importers.onnx.common import (
     Ints,
     channels_first,
@@ -24,10 +27,7 @@ from armlet.importers.onnx.common import (
 from armlet.importers.onnx.linear import as_matrices
 from armlet.importers.onnx.table import converts
 from armlet.importers.onnx.window import conv_descriptor
-from armlet.ops.base import Op
 from armlet.ops.linear import MatMul
-from armlet.tensor import Quantization, TensorInfo, normalize_axis
-from armlet.tracer import Tracer
 
 
 class Coding(NamedTuple):

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.onnx.common import Ints, element_type, one_of, scaled, type_code
 from armlet.importers.onnx.table import converts
-from armlet.tracer import Tracer
 
 
 def _seed(seed: float | None) -> tuple[int, ...]:

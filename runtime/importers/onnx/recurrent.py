@@ -7,16 +7,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import TensorInfo
 from armlet.importers.onnx.common import Floats, choose, one_of
 from armlet.importers.onnx.microsoft import dynamic_quantize_matmul
 from armlet.importers.onnx.quantized import Coding
 from armlet.importers.onnx.table import converts
 from armlet.ops.dense import Activation
+from armlet.ops.expander import Expander
 from armlet.ops.recurrent import Lstm
-from armlet.tensor import TensorInfo
-from armlet.tracer import Tracer
 
 # Each activation's layer, and how many of alpha and beta it takes.
 _ACTIVATIONS = {
@@ -257,7 +258,10 @@ class _DynamicLstm(Lstm):
 
     kept_quantized = ("input_weights", "recurrent_weights")
 
-    def multiply(self, net: Tracer, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None) -> Tensor:
+    def multiply(
+        self, net: Expander, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None
+    ) -> Tensor:
+        assert isinstance(net, Tracer)
         if not (coding := matrix.quantization):  # its scales are only known at run time
             return super().multiply(net, x, matrix, bias, like)
         scales, zero_points = net.constant(coding.scales, np.float32), net.constant(coding.zero_points, matrix.dtype)

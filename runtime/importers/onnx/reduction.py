@@ -8,11 +8,11 @@ from collections.abc import Callable
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axis
 from armlet.importers.onnx.common import Ints, input_or_attribute, matrix, positions, scalar, widened
 from armlet.importers.onnx.table import converts
-from armlet.tensor import normalize_axis
-from armlet.tracer import Tracer
 
 Reduction = Callable[[Tracer, Tensor, Ints, bool], Tensor]
 

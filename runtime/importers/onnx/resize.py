@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axes
 from armlet.importers.onnx.common import Floats, Ints, channels_first, channels_last, choose, one_of
 from armlet.importers.onnx.table import converts
 from armlet.ops.resize import COORDINATES, Resize
-from armlet.tensor import normalize_axes
-from armlet.tracer import Tracer
 
 
 def _resized(net: Tracer, op: Resize, x: Tensor) -> Tensor:

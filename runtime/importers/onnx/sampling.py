@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, one_of, positions, scalar
 from armlet.importers.onnx.table import converts
 from armlet.importers.onnx.window import conv_descriptor, window_cells
 from armlet.ops.window import window_axes
-from armlet.tracer import Tracer
 
 Taps = list[tuple[Tensor, Tensor]]
 """Along one axis: the cells that make up each sample, as whole floats, each with its weight."""

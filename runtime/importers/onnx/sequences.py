@@ -12,12 +12,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axis
 from armlet.importers.onnx.common import element_type, scalar
 from armlet.importers.onnx.table import converts
-from armlet.tensor import normalize_axis
-from armlet.tracer import Tracer
 
 
 def _packed(net: Tracer, items: Sequence[Tensor], dtype: np.dtype) -> list[Tensor]:

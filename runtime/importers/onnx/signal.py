@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axis
 from armlet.importers.onnx.common import element_type, positions, reserve, scalar, widened
 from armlet.importers.onnx.table import converts
-from armlet.tensor import normalize_axis
-from armlet.tracer import Tracer
 
 _CONJUGATE = np.array([1, -1], np.float32)
 

@@ -11,10 +11,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from armlet.errors import ModelError, UnsupportedError, expect
-from armlet.files import external_path
+from armlet.graph.tensor import TensorInfo
+from armlet.host.files import external_path
 from armlet.importers.onnx.common import element_type
 from armlet.options import Limits
-from armlet.tensor import TensorInfo
 
 
 def declared_info(value: onnx.ValueInfoProto) -> TensorInfo:

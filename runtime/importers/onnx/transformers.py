@@ -8,16 +8,16 @@ import math
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import normalize_axis
 from armlet.importers.onnx.common import Ints, one_of, positions, scaled, widened
 from armlet.importers.onnx.linear import matmul, scaled_product
 from armlet.importers.onnx.microsoft import matmul_integer_to_float
 from armlet.importers.onnx.normalization import statistics
 from armlet.importers.onnx.quantized import Coding, real
 from armlet.importers.onnx.table import converts
-from armlet.tensor import normalize_axis
-from armlet.tracer import Tracer
 
 
 def _unpacked(net: Tracer, packed: Tensor, bits: int) -> Tensor:

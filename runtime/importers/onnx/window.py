@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
 from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, one_of, positions, reserve
@@ -16,7 +17,6 @@ from armlet.importers.onnx.indexing import gather_elements, scatter_flat
 from armlet.importers.onnx.table import converts
 from armlet.ops.transposed import from_channels_first
 from armlet.ops.window import Conv, Padding, Pool, WindowAxis, window_axes
-from armlet.tracer import Tracer
 
 _AUTO_PADS = {"NOTSET": "", "": "", "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from importlib import import_module
 
+from armlet.building.tracer import Tracer
 from armlet.errors import ModelError, UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import TensorInfo
+from armlet.importers.imported import Imported
 from armlet.importers.tflite import signal
 from armlet.importers.tflite.table import CONVERTERS
-from armlet.ops.imported import Imported
-from armlet.tensor import TensorInfo
-from armlet.tracer import Tracer
 
 _FAMILIES = "control detection elementwise indexing movement random recurrent reduction stablehlo window"
 for _family in _FAMILIES.split():

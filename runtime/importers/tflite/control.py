@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from armlet import ops
+from armlet.building.tracer import NeedsData, Tracer
 from armlet.errors import expect
 from armlet.graph import Graph, Layer, Tensor
+from armlet.graph.tensor import TensorInfo
+from armlet.importers.imported import Imported
 from armlet.importers.tflite.table import converts, integer
-from armlet.tensor import TensorInfo
-from armlet.tracer import NeedsData, Tracer
 
 _UNROLLED_TRIPS = 1024
 _UNROLLED_LAYERS = 8192
@@ -84,7 +85,7 @@ def _holds_no_loop(graph: Graph) -> bool:
 def _trip(condition: Graph, body: Graph, order: list[int], carried: int) -> Graph:
     """The body with its variables in this order, then the condition on its results."""
     inputs, outputs, running = list(body.inputs.items()), list(body.outputs.items()), Tensor(TensorInfo(None, bool))
-    test = ops.Imported("tflite", "STABLEHLO_COMPOSITE", 1, {"body": condition})
+    test = Imported("tflite", "STABLEHLO_COMPOSITE", 1, {"body": condition})
     layers = [*body.layers, Layer(test, tuple(body.outputs.values()), (running,), "")]
     results = {"condition": running} | dict(outputs[position] for position in order[:carried])
     return Graph(dict(inputs[position] for position in order), results, layers)

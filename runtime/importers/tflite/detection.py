@@ -1,10 +1,10 @@
 """Choosing among overlapping boxes."""
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.tflite.table import converts, integer
-from armlet.tracer import Tracer
 
 
 # Converters copy every attribute of TensorFlow's node into the options, and LiteRT reads only those that it knows.

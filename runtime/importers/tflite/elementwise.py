@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Quantization, TensorInfo
 from armlet.importers.tflite import fixed_point, signal
 from armlet.importers.tflite.table import converts, family, fused
-from armlet.tensor import Quantization, TensorInfo
-from armlet.tracer import Tracer
 
 # Steps this much finer carry a half away from zero, and are too little to move any other 8-bit result.
 _TIE_BREAK = 2**-18

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.tensor import TensorInfo
-from armlet.tracer import Tracer
+from armlet.graph.tensor import TensorInfo
 
 Curve = Callable[[np.ndarray], np.ndarray]
 

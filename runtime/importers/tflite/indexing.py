@@ -3,13 +3,13 @@
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import inverse, normalize_axes, normalize_axis
 from armlet.importers.tflite.movement import as_output
 from armlet.importers.tflite.table import converts, counting, family, integer, integers, require_rank
 from armlet.ops.base import require_indices
-from armlet.tensor import inverse, normalize_axes, normalize_axis
-from armlet.tracer import Tracer
 
 
 def _take(net: Tracer, x: Tensor | np.ndarray, indices: Tensor, axis: int = 0, batch_dims: int = 0) -> Tensor:

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.quantization import dequantize
+from armlet.graph.tensor import Shape, broadcast_shapes, normalize_axes, normalize_axis
 from armlet.importers.tflite.table import activate, choice, converts, counting, family, integer, integers, pairs
 from armlet.ops.base import require_integers
-from armlet.quantization import dequantize
-from armlet.tensor import Shape, broadcast_shapes, normalize_axes, normalize_axis
-from armlet.tracer import Tracer
 
 
 def as_output(net: Tracer, x: Tensor) -> Tensor:

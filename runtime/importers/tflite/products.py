@@ -10,11 +10,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.quantization import parameters
-from armlet.tensor import Quantization, TensorInfo
-from armlet.tracer import Tracer
+from armlet.graph.quantization import parameters
+from armlet.graph.tensor import Quantization, TensorInfo
 
 _SMALLEST_RANGE = 1e-30  # keeps a batch of zeros from dividing by zero
 _TRANSPOSED: WeakKeyDictionary[Tensor, Tensor] = WeakKeyDictionary()

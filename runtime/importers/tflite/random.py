@@ -1,9 +1,9 @@
 """Operators that draw random numbers. Two seeds of zero stand for none."""
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.graph import Tensor
 from armlet.importers.tflite.table import converts, family, integer, integers
-from armlet.tracer import Tracer
 
 
 def _seed(*seeds: int) -> tuple[int, ...]:

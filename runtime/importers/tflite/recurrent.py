@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Quantization, TensorInfo
 from armlet.importers.tflite import products
 from armlet.importers.tflite.indexing import matrix_diag
 from armlet.importers.tflite.table import activate, choice, converts, require_rank
 from armlet.ops.dense import Activation
+from armlet.ops.expander import Expander
 from armlet.ops.recurrent import Lstm, join_gates
-from armlet.tensor import Quantization, TensorInfo
-from armlet.tracer import Tracer
 
 Inputs = Sequence[Tensor | None]
 
@@ -38,7 +39,10 @@ class _HybridLstm(Lstm):
 
     asymmetric: bool = False
 
-    def multiply(self, net: Tracer, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None) -> Tensor:
+    def multiply(
+        self, net: Expander, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None
+    ) -> Tensor:
+        assert isinstance(net, Tracer)
         return products.matmul(net, x, matrix, bias, self.asymmetric)
 
 
@@ -46,11 +50,11 @@ class _HybridLstm(Lstm):
 class _IntegerLstm(Lstm):
     """LiteRT's kernel with 16-bit gates, whose last steps work on the stored bytes of the output."""
 
-    def gated_output(self, net: Tracer, gate: Tensor, cell: Tensor, like: TensorInfo) -> Tensor:
+    def gated_output(self, net: Expander, gate: Tensor, cell: Tensor, like: TensorInfo) -> Tensor:
         inner = like.replace(quantization=self.hidden_quantization or like.quantization)
         return net.reinterpret(net.mul(gate, cell, like=inner), like.quantization)
 
-    def clip_projection(self, net: Tracer, x: Tensor) -> Tensor:
+    def clip_projection(self, net: Expander, x: Tensor) -> Tensor:
         steps = int(np.minimum(np.float32(self.projection_clip) / np.float32(x.info.scale), 127))
         return net.reinterpret(net.clip(net.reinterpret(x, None), -steps, steps), x.quantization) if steps else x
 

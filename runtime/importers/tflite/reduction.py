@@ -3,12 +3,12 @@
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Quantization, normalize_axis
 from armlet.importers.tflite import fixed_point
 from armlet.importers.tflite.table import converts, family, fused, integer, integers
-from armlet.tensor import Quantization, normalize_axis
-from armlet.tracer import Tracer
 
 
 def _reduce(function: str, net: Tracer, x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:

@@ -10,10 +10,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.tflite.table import converts, family, integers
-from armlet.tracer import Tracer
 
 _PARTS: WeakKeyDictionary[Tensor, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 

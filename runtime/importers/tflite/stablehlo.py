@@ -10,13 +10,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Shape, inverse
 from armlet.importers.tflite.movement import general_pad
 from armlet.importers.tflite.table import choice, converts, counting, integers
 from armlet.ops.base import require_choice, require_indices, require_integers
-from armlet.tensor import Shape, inverse
-from armlet.tracer import Tracer
 
 Axes = Sequence[int]
 

@@ -7,8 +7,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import NeedsData, Tracer
 from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operators
 from armlet.graph import Graph, Layer, State, Tensor, numbered
+from armlet.graph.tensor import TensorInfo
+from armlet.importers.imported import Imported
 from armlet.importers.tflite import CONVERTERS, COPYING
 from armlet.importers.tflite.operators import combining_function, operator_name, operator_options, require_known
 from armlet.importers.tflite.records import NEWER_FIELDS, Parser, Record, text
@@ -23,8 +26,6 @@ from armlet.importers.tflite.tensors import (
     tensor_info,
 )
 from armlet.options import Limits
-from armlet.tensor import TensorInfo
-from armlet.tracer import NeedsData, Tracer
 
 # The options that name an operator's subgraphs, and what its converter calls each.
 _SUBGRAPH_OPTIONS = {
@@ -263,7 +264,7 @@ class Body:
             expect(state and self._record(sources[slot])["is_variable"], f"a variable for input {slot}", "none")
             outputs.append(self._write(sources[slot]))
         absent = tuple(slot for slot, x in enumerate(inputs) if x is None)
-        op = ops.Imported("tflite", kind, code["version"], options, absent)
+        op = Imported("tflite", kind, code["version"], options, absent)
         self.layers.append(Layer(op, tuple(filter(None, inputs)), tuple(outputs), name))
 
     def _intermediate(self, index: int) -> list[float]:

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
-from armlet.tensor import TensorInfo
-from armlet.tracer import Tracer
+from armlet.graph.tensor import TensorInfo
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from armlet.errors import ModelError, UnsupportedError, expect
+from armlet.graph.tensor import Quantization, TensorInfo
 from armlet.importers.tflite.records import NEWER_FIELDS, Parser, Record, text
 from armlet.importers.tflite.schema import NAMES
 from armlet.options import Limits
-from armlet.tensor import Quantization, TensorInfo
 
 Item = TypeVar("Item")
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from armlet import ops
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import Shape, TensorInfo
 from armlet.importers.tflite import products
 from armlet.importers.tflite.table import (
     ACTIVATIONS,
@@ -23,8 +25,6 @@ from armlet.importers.tflite.table import (
     require_rank,
 )
 from armlet.ops.window import window_axes
-from armlet.tensor import Shape, TensorInfo
-from armlet.tracer import Tracer
 
 _FLOAT32_COORDINATES = {
     "asymmetric": "tflite",

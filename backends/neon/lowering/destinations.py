@@ -1,0 +1,43 @@
+"""Deciding where tensors are written, so that concatenations, pads and outputs need no copy."""
+
+from armlet import ops
+from armlet.backends.neon.lowering.context import Context
+from armlet.backends.neon.lowering.views import View
+from armlet.graph import Layer
+from armlet.graph.tensor import inverse, normalize_axes
+
+
+def parts_of(layer: Layer, whole: View) -> list[View]:
+    """Where each input of a Concat, or the input of a Pad, lies in its output."""
+    op = layer.op
+    if isinstance(op, ops.Pad):
+        extents = layer.inputs[0].shape
+        return [whole.select([slice(before, before + n) for n, (before, _) in zip(extents, op.pads, strict=True)])]
+    assert isinstance(op, ops.Concat)
+    axis, parts, start = op.axis % len(whole.shape), [], 0
+    for x in layer.inputs:
+        parts.append(whole.along(axis, slice(start, start + x.shape[axis])))
+        start += x.shape[axis]
+    return parts
+
+
+def find_destinations(context: Context) -> None:
+    """From the outputs back, let a tensor be written where a later layer would only have copied it to."""
+    consumers, homes = context.graph.consumers(), context.homes
+    for layer in reversed(context.graph.layers):
+        op, output = layer.op, layer.outputs[0]
+        places: list[View | None] = []
+        if isinstance(op, ops.Concat | ops.Pad):
+            if output not in homes or (not homes[output].is_dense and homes[output].channel_stride != 1):
+                homes[output] = View.new(output.shape, output.dtype)
+            places += parts_of(layer, homes[output])
+        elif output in homes and isinstance(op, ops.Reshape):
+            places.append(homes[output].try_reshape(layer.inputs[0].shape))
+        elif output in homes and isinstance(op, ops.Transpose):
+            places.append(homes[output].transpose(inverse(normalize_axes(op.permutation, output.rank))))
+        elif output in homes and isinstance(op, ops.Reinterpret) and bool not in (output.dtype, layer.inputs[0].dtype):
+            places.append(homes[output].as_type(layer.inputs[0].dtype))
+        for x, place in zip(layer.inputs, places, strict=False):
+            # Any other reader would have to copy it back out of a place that is not dense.
+            if place is not None and x not in homes and (place.is_dense or len(consumers[x]) == 1):
+                homes[x] = place

@@ -1,0 +1,113 @@
+"""Steps for the `Depthwise` kernel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from armlet.backends.neon.kernels.depthwise import Depthwise, Geometry
+from armlet.backends.neon.lowering.context import Context, Fields
+from armlet.backends.neon.lowering.terms import Epilogue
+from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.program import SLACK
+from armlet.backends.neon.rules.packing import Weights, panel_channels, with_bias
+from armlet.backends.neon.rules.patches import window_rows
+from armlet.host.memory import aligned
+from armlet.ops.window import WindowAxis
+
+MOST_TAPS = 1024
+_MOST_PRODUCTS = 450
+"""In one tile: past this, its code outgrows the instruction cache."""
+
+
+def _geometry(axes: Sequence[WindowAxis], group: int) -> Geometry:
+    """Two output rows at a time, where sharing their input rows saves more than the taps that go unused."""
+    window, strides, dilations = (
+        (getattr(axes[0], name), getattr(axes[1], name)) for name in ("window", "stride", "dilation")
+    )
+
+    def cost(geometry: Geometry) -> float:
+        products = sum(geometry.taps(row, line) is not None for line in geometry.lines for row in range(geometry.rows))
+        return (products * window[1] + len(geometry.lines) * strides[1] * (1 if group == 1 else 3)) / geometry.rows
+
+    return min((Geometry(window, strides, dilations, rows, group) for rows in (1, 2)), key=cost)
+
+
+def _parts(values: np.ndarray, dtype: str) -> list[np.ndarray]:
+    """Arrays of the type that add up to the values."""
+    if np.dtype(dtype).kind == "f":
+        return [values]
+    parts: list[np.ndarray] = []
+    limits = np.iinfo(dtype)
+    while not parts or values.any():
+        parts.append(np.clip(values, limits.min, limits.max))
+        values = values - parts[-1]
+    return parts
+
+
+def _pack(weights: Weights, geometry: Geometry, lanes: int, vectors: int) -> tuple[np.ndarray, int]:
+    """The packed weights, and the number of parts."""
+    channels, (height, width) = len(weights.values), geometry.window
+    parts = np.stack(_parts(weights.values, weights.arithmetic.weights)).reshape(-1, channels, height, width)
+    padded = np.pad(parts, [(0, 0), (0, 0), (0, 1), (0, 0)]).astype(weights.arithmetic.weights)
+    taps = [[height if tap is None else tap for tap in pattern] for pattern in geometry.patterns]
+    chosen = panel_channels(channels, lanes * vectors).reshape(-1, lanes)
+    # [part, vector, lane, pattern, member, column] to [vector, pattern, column, part, lane, member]
+    lines = padded[:, :, taps][:, chosen].transpose(1, 3, 5, 0, 2, 4)
+    return with_bias(weights.bias[chosen], lines), len(parts)
+
+
+def emit_depthwise(
+    context: Context, epilogue: Epilogue, x: View, zero_point: int, axes: Sequence[WindowAxis], weights: Weights
+) -> None:
+    """x is dense [batch, height, width, channels], with slack. The weights are [channels, taps]."""
+    target, arithmetic, any_size = context.target, weights.arithmetic, context.any_size
+    (down, across), channels, lanes = axes, x.shape[-1], arithmetic.lanes(target)
+    geometry = _geometry(axes, arithmetic.group)
+    is_staged = x.dtype.kind != "f"
+    vectors = 2 if is_staged and channels >= 2 * lanes and -channels % (2 * lanes) < max(lanes, channels // 8) else 1
+    packed, parts = _pack(weights, geometry, lanes, vectors)
+    products = len(geometry.lines) * across.window * parts
+    # The weights for one line of inputs stay in registers beside the tile.
+    room = min(target.registers - 4 - geometry.rows * across.window * parts, target.registers // 2)
+    most = max(1, min(max(room, 8), _MOST_PRODUCTS * geometry.rows // products // 2) // geometry.rows // vectors)
+    if any_size:
+        pixels = min(most, 4)
+    else:
+        pixels = min(range(1, min(most, across.output) + 1), key=lambda n: -(-across.output // n) * (n + 1))
+    columns = sorted({i * across.stride + tap * across.dilation for i in range(pixels) for tap in range(across.window)})
+    last_start = max(across.output - pixels, 0) * across.stride - across.before
+    edges = [c for c in columns if any_size or c < across.before or last_start + c >= across.size]
+    plan = walk(
+        context,
+        epilogue,
+        own_columns=np.zeros((x.shape[0] * down.output, 0), np.int64),
+        keep_rows=True,
+        known_channels=True,
+    )
+    right = max(last_start + columns[-1] + 1 - across.size, 0)
+    fields: Fields = {
+        **plan.fields,
+        "x": x,
+        "weights": packed,
+        "padding": np.full(max(across.size, 1) * channels + SLACK, zero_point, x.dtype),
+        "height": down.output,
+        "x_height": down.size,
+        "x_width": across.size,
+        "top": down.before,
+        "left": context.size(across.before),
+    }
+    if is_staged:
+        unit = np.dtype(arithmetic.inputs).itemsize * arithmetic.group
+        step = aligned((across.before + across.size + right) * channels * unit + SLACK)
+        (staging,) = context.scratch((step * len(geometry.lines), np.uint8))
+        fields = {**fields, "staging": staging, "staging_step": step, "right": context.size(right)}
+    kernel = Depthwise(
+        arithmetic, geometry, pixels, vectors, parts, plan.expression, () if is_staged else tuple(edges), any_size
+    )
+    output = epilogue.views[0]
+    cycles = output.size / lanes * (products / 2 / geometry.rows + 3)
+    rows = window_rows(output, x, down, tasks_per_row=1)
+    context.emit(
+        kernel, fields, plan.rows, cycles, geometry.rows * geometry.gap, rows, output.size * down.window * across.window
+    )

@@ -1,0 +1,186 @@
+"""Steps for the `Gemm` kernel."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from armlet.backends.neon.kernels.gemm import Gemm
+from armlet.backends.neon.lowering.context import Context, Fields, Fixed, Rows
+from armlet.backends.neon.lowering.terms import Epilogue
+from armlet.backends.neon.lowering.views import View, coalesce
+from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.rules.packing import Weights, panel_channels, with_bias
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.products import Arithmetic, of_byte_matrices, plain
+from armlet.backends.neon.vector.values import power_of_two_within
+
+_NEXT_CACHE_BYTES_PER_SLOT = 7
+
+
+class Patches(NamedTuple):
+    """The left operand. Each output pixel reads `depth` contiguous elements at each of `runs` from its own start."""
+
+    view: View
+    strides: Sequence[int]
+    """Of the starts, along each axis of the output but the last."""
+    runs: np.ndarray
+    depth: int
+
+
+class Tile(NamedTuple):
+    arithmetic: Arithmetic
+    pixels: int
+    vectors: int
+
+
+def _variants(target: Target, arithmetic: Arithmetic) -> list[Arithmetic]:
+    """The ways of computing the same sums from packed weights."""
+    if target.matrix and arithmetic.group == 4:
+        return [arithmetic, of_byte_matrices()]
+    return (
+        [arithmetic, arithmetic.paired()]
+        if target.lanes > 4 and arithmetic.inputs in ("float32", "uint8")
+        else [arithmetic]
+    )
+
+
+def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width: int, channels: int) -> Tile:
+    """The tile that fits the registers and takes the fewest issue slots."""
+    costs = {}
+    for arithmetic, vectors, pixels in itertools.product(choices, range(1, 9), range(1, min(width, 14) + 1)):
+        held = pixels + pixels % 2 if arithmetic.is_matrix else pixels
+        totals = held * vectors
+        if target.family == "arm":
+            registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else vectors + 1)
+            slots = max(totals + held / 4 + vectors / 2 + 0.75, 8) + held * arithmetic.is_matrix
+            if arithmetic.in_halves:  # three instructions for each product, and a table look-up to spread each input
+                registers, slots = registers + 10, slots + 2 * totals + held
+        else:
+            unfused = arithmetic.inputs == "int16" or target.family == "portable"  # a product needs a register too
+            registers = totals + (vectors if pixels > 1 else 0) + 2 + unfused
+            slots = max(totals, 8, pixels + vectors) + (pixels + vectors) / 8
+        groups = len(x.runs) * -(-x.depth // arithmetic.group)
+        # A panel comes from the next cache for its first tile, and for every tile if it is too large to stay.
+        turns = -(-width // pixels)
+        fetches = turns if groups * vectors * target.vector_bytes > target.l1_bytes else 1
+        slots += max(vectors * target.vector_bytes / _NEXT_CACHE_BYTES_PER_SLOT - slots * 15 / 16, 0) * fetches / turns
+        ending = 12 + totals * (4 if arithmetic.is_matrix else 2.5 if arithmetic.is_paired else 2)
+        if registers <= target.registers:
+            tiles = turns * -(-channels // (vectors * arithmetic.lanes(target)))
+            costs[Tile(arithmetic, pixels, vectors)] = tiles * (groups * slots + ending) * 1.04**arithmetic.is_paired
+    return min(costs, key=costs.__getitem__)
+
+
+def byte_shift(target: Target, values: np.ndarray) -> int | None:
+    """What to take from the weights for the target to multiply them as bytes, if anything does it."""
+    low, high, least = int(values.min(initial=0)), int(values.max(initial=0)), -128 if target.dot else -127
+    fits = high - low <= 127 - least and (target.dot or target.family == "arm")
+    return max(high - 127, 0) + min(low - least, 0) if fits else None
+
+
+def _pack(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift: int) -> np.ndarray:
+    """[matrices * panels, n] from values [matrices, channels, runs * depth]."""
+    matrices, channels, _ = weights.values.shape
+    values = (weights.values - shift if shift else weights.values).astype(arithmetic.weights, copy=False)
+    values = values.reshape(matrices, channels, runs, -1)
+    if short := -values.shape[-1] % arithmetic.group:
+        values = np.pad(values, [(0, 0), (0, 0), (0, 0), (0, short)])
+    chosen = panel_channels(channels, span)
+    panels = values if chosen.size == channels else values[:, chosen]
+    lines = panels.reshape(matrices * len(chosen), span, -1, arithmetic.group).swapaxes(1, 2)
+    if arithmetic.in_halves:
+        lines = lines.reshape(*lines.shape[:2], -1, 4, 2, 2).swapaxes(3, 4)
+    bias = weights.bias[:, chosen].reshape(-1, span, 1)
+    return with_bias(np.pad(bias, [(0, 0), (0, 0), (0, int(arithmetic.is_paired))]).reshape(len(bias), -1), lines)
+
+
+def emit_gemm(
+    context: Context,
+    epilogue: Epilogue,
+    x: Patches,
+    weights: Weights | View,
+    matrix_strides: Sequence[int],
+    rows: Callable[[int], Rows | None] = lambda tasks: None,
+) -> None:
+    """`weights` are constant, or a view [..., runs * depth, channels] with contiguous channels and slack.
+
+    `matrix_strides` say which matrix each output pixel takes: they count matrices, or the view's elements.
+    """
+    target, any_size, constant = context.target, context.any_size, isinstance(weights, Weights)
+    *shape, channels = epilogue.views[0].shape
+    extents, (*_, matrix_steps) = coalesce(
+        shape, [*(view.strides for view in epilogue.views), x.strides, matrix_strides]
+    )
+    if extents and matrix_steps[-1]:  # the pixels of a tile share their weights, so here a row is one pixel
+        shape, extents = [*shape, 1], [*extents, 1]
+        epilogue = epilogue.rearranged(lambda view: view.reshape([*shape, channels]))
+        x, matrix_strides, keep_rows = x._replace(strides=[*x.strides, 0]), [*matrix_strides, 0], True
+    else:
+        keep_rows = False
+    width = extents[-1] if extents else 1
+    arithmetic = weights.arithmetic if isinstance(weights, Weights) else plain(weights.dtype.name)
+    # Sizes that vary are stood in for: by one item of the batch, or by sizes that suit the tiles. Images with many
+    # channels are narrow, and a row that is shorter than a tile is slow.
+    if any_size:
+        sizes = 6 if channels >= 4 * target.lanes and constant else 840, channels if constant else 960
+    else:
+        sizes = min(width, math.prod(shape[1:])) if context.options.any_size else width, channels
+    choices = _variants(target, arithmetic) if constant else [arithmetic]
+    arithmetic, pixels, vectors = choose_tile(target, choices, x if constant else x._replace(depth=64), *sizes)
+    span = vectors * arithmetic.lanes(target)
+    panels, shift = -(-channels // span), 0
+    fields: Fields
+    if isinstance(weights, Weights):
+        shift = (byte_shift(target, weights.values) or 0) if arithmetic.weights == "int8" else 0
+        packed = _pack(weights, arithmetic, len(x.runs), span, shift)
+        matrix_strides = [stride * panels * packed.shape[1] for stride in matrix_strides]
+        fields = {"weights": packed, "panel_step": Fixed(packed.shape[1]), "line_step": Fixed(span * arithmetic.group)}
+    else:
+        fields = {"weights": weights, "line_step": context.size(weights.strides[-2])}
+    plan = walk(context, epilogue, [x.strides, matrix_strides], keep_rows=keep_rows, known_channels=constant)
+    total, depth, (x_step, _) = plan.rows * width, len(x.runs) * x.depth, plan.steps
+    grain = width if plan.rows > 1 else pixels
+    weight_bytes = depth * channels * np.dtype(arithmetic.weights).itemsize
+    pixel_bytes = min(abs(x_step) or depth, depth) * x.view.dtype.itemsize + span * epilogue.views[0].dtype.itemsize
+    block = 4 * pixels if weight_bytes < target.l1_bytes // 2 else target.l2_bytes // 4 // pixel_bytes
+    block = grain if matrix_steps and any(matrix_steps[-2:]) else max(block // grain, 1) * grain
+    # Threads share out whichever operand is larger, and each reads the whole of the other.
+    by_panel = panels > 1 and not any(matrix_strides) and (total < 2 * grain or weight_bytes > 2 * total * pixel_bytes)
+    size = Fixed if constant else context.size
+    fields = {
+        **plan.fields,
+        **fields,
+        "x": x.view,
+        "x_step": Fixed(x_step) if constant and (len(x.runs) > 1 or x_step == depth) else context.size(x_step),
+        "runs": Fixed(len(x.runs)),
+        "depth": size(x.depth) if len(x.runs) == 1 else Fixed(x.depth),
+        "pixels": total,
+        "tile_pixels": Fixed(pixels),
+        "panels": size(panels),
+        "block": block,
+        "by_panel": int(by_panel),
+        **({"run_offsets": x.runs} if len(x.runs) > 1 else {}),
+        **({"sums": context.scratch((block + pixels, np.int32))[0], "correction": shift} if shift else {}),
+    }
+    # Weights that no core's cache keeps from call to call are fetched a panel ahead, by the tiles of the panel before.
+    turns = 8 if any_size else min(total, block) // pixels
+    streams = constant and turns > 1 and packed.nbytes > target.l2_bytes // 16
+    prefetching = power_of_two_within(min(turns, 8)) if streams else 0
+    kernel = Gemm(
+        arithmetic, pixels, vectors, plan.expression, constant, any_size and pixels > 1, bool(shift), prefetching
+    )
+    work = total * channels * depth
+    cycles = total * panels * vectors * (depth / arithmetic.group / 2 + 2) + weight_bytes / 32
+    chained = None if by_panel else rows(total)
+    if chained and (chained.band.tasks_per_row < pixels or (plan.rows > 1 and chained.band.tasks_per_row % width)):
+        chained = None
+    context.emit(kernel, fields, panels if by_panel else total, cycles, 1 if by_panel else grain, chained, work)
+
+
+def matrix_numbers(batch_shape: Sequence[int], output_shape: Sequence[int]) -> list[int]:
+    """The `matrix_strides` of constant matrices [*batch_shape] for an output [..., rows, channels]."""
+    strides = [math.prod(batch_shape[i + 1 :]) if n > 1 else 0 for i, n in enumerate(batch_shape)]
+    return [0] * (len(output_shape) - 2 - len(strides)) + strides + [0]

@@ -1,0 +1,66 @@
+"""Choosing the arithmetic for a sum of products, and laying constant weights out for it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from armlet.backends.neon.lowering.signs import zero_point_as
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.products import Arithmetic, of_bytes, of_halves, plain
+from armlet.graph.quantization import centered
+from armlet.graph.tensor import TensorInfo
+from armlet.host.memory import allocate
+
+
+class Weights(NamedTuple):
+    """Constant weights [..., channels, taps] as the numbers that multiply the stored input, with the bias to match."""
+
+    arithmetic: Arithmetic
+    values: np.ndarray
+    bias: np.ndarray
+    bound: float
+    """On the size of any sum."""
+    late_bias: np.ndarray | None = None
+    """A bias so large that it is left out of the accumulators, which it could overflow."""
+
+
+def true_values(weights: np.ndarray, info: TensorInfo) -> np.ndarray:
+    if weights.dtype.kind == "f":
+        return weights.astype(np.promote_types(weights.dtype, np.float32), copy=False)
+    return centered(weights, info)
+
+
+def prepare(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray | None, bytes_fit: bool) -> Weights:
+    """`values` come from `true_values`. `bytes_fit` says that the kernel can multiply them as bytes."""
+    given, bias = bias, np.broadcast_to(0 if bias is None else bias, values.shape[:-1])
+    if values.dtype.kind == "f":
+        return Weights(plain(values.dtype.name), values, bias.astype(values.dtype), np.inf)
+    limits = np.iinfo(x.dtype)
+    largest = max(limits.max - x.zero_point, x.zero_point - limits.min)
+    sizes = np.abs(values).sum(-1, np.float64)
+    bound, late_bias = float((sizes * float(largest) + np.abs(bias.astype(np.float64))).max(initial=0)), None
+    if bound >= 2**31 > sizes.max() * float(largest) and x.is_real and bound < 2**53:
+        bias, late_bias = np.zeros_like(bias), given
+    fits = bound < 2**31 or late_bias is not None
+    if x.dtype.name not in ("int8", "uint8", "int16") or np.abs(values).max(initial=0) >= 2**15 or not fits:
+        arithmetic = plain("int32" if fits or (x.dtype == np.int32 and not x.is_real) else "int64")
+    else:
+        arithmetic = of_bytes(target) if x.dtype.itemsize == 1 and bytes_fit else of_halves(target)
+    # The input's zero point moves into the bias. Sums on the way may wrap round; the last one fits.
+    folded = bias.astype(np.int64) - zero_point_as(x, arithmetic.inputs) * values.sum(-1, np.int64)
+    return Weights(arithmetic, values, folded.astype(arithmetic.accumulator), bound, late_bias)
+
+
+def panel_channels(channels: int, span: int) -> np.ndarray:
+    """[panels, span]: the channels of each panel. The last moves back to end on the edge, or repeats its end."""
+    starts = np.maximum(np.minimum(np.arange(0, channels, span), channels - span), 0)
+    return np.minimum(starts[:, None] + np.arange(span), channels - 1)
+
+
+def with_bias(bias: np.ndarray, lines: np.ndarray) -> np.ndarray:
+    """[panels, n]: for each panel, its bias and then its lines, in the type of the lines."""
+    head = np.ascontiguousarray(bias).view(lines.dtype)
+    packed = allocate(head.nbytes + lines.nbytes).view(lines.dtype).reshape(len(head), -1)
+    packed[:, : head.shape[1]] = head
+    packed[:, head.shape[1] :].reshape(lines.shape)[...] = lines
+    return packed

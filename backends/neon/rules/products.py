@@ -1,0 +1,207 @@
+"""Matrix multiplication and convolution."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from armlet.backends.neon.lowering.context import DOUBT, Context, Rows, linear_rows
+from armlet.backends.neon.lowering.mapping import dense, reshaped, temporary
+from armlet.backends.neon.lowering.signs import zero_point_as
+from armlet.backends.neon.lowering.table import lowers
+from armlet.backends.neon.lowering.terms import Emit, Epilogue, Lazy, Term, literal, load, rescale, result
+from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.rules.depthwise import MOST_TAPS, emit_depthwise
+from armlet.backends.neon.rules.gemm import Patches, byte_shift, emit_gemm, matrix_numbers
+from armlet.backends.neon.rules.packing import Weights, prepare, true_values
+from armlet.backends.neon.rules.patches import converted, mostly_padding, padded, runs_of, window_rows
+from armlet.backends.neon.rules.winograd import best_side, emit_winograd
+from armlet.graph import Layer, Tensor
+from armlet.graph.quantization import multiplier, parameters
+from armlet.ops.linear import MatMul
+from armlet.ops.window import ONE_CELL, Conv, WindowAxis
+
+
+def _declines(op: Conv | MatMul, layer: Layer) -> str | None:
+    output = layer.outputs[0]
+    if output.quantization and output.dtype.itemsize > 2:
+        return "it quantises to 8 and 16 bits only"
+    return mostly_padding(op.axes(layer.inputs[0].info, layer.inputs[1].info)) if isinstance(op, Conv) else None
+
+
+def _constant_bias(context: Context, layer: Layer) -> np.ndarray | None:
+    return context.view(layer.inputs[2]).array() if len(layer.inputs) > 2 else None
+
+
+def _plain_type(layer: Layer, depth: int) -> str:
+    """The type to multiply in when the weights are only known at run time."""
+    x, weights = layer.inputs[:2]
+    if x.dtype.kind == "f":
+        return np.promote_types(x.dtype, np.float32).name
+    small = x.dtype.itemsize == weights.dtype.itemsize == 1 and depth < 2**14
+    return "int32" if (small and len(layer.inputs) == 2) or layer.outputs[0].dtype == np.int32 else "int64"
+
+
+def _centered(context: Context, x: Tensor, dtype: str, order: Sequence[int] | None = None) -> View:
+    """An operand less its zero points, with its axes in the given order and the last of them contiguous."""
+    view, zero_points = context.view(x), parameters(x.info)[1]
+    zeros = View.of(zero_points.astype(dtype)).broadcast_to(view.shape)
+    if order is not None:
+        view, zeros = view.transpose(order), zeros.transpose(order)
+    if not zero_points.any():
+        return converted(context, view, dtype, slack=True)
+    return temporary(context, load(view).cast(dtype).apply("sub", load(zeros)), view.shape)
+
+
+def _output(context: Context, layer: Layer, weights: Weights | View | None, emit: Emit) -> Lazy:
+    """The layer's output, from the sums that `emit` leaves in registers. Without weights, there is nothing to sum."""
+    x, right, output = layer.inputs[0].info, layer.inputs[1].info, layer.outputs[0].info
+    if weights is None:
+        total: Term = literal(0, _plain_type(layer, 0))
+    else:
+        total = result(weights.arithmetic.accumulator if isinstance(weights, Weights) else weights.dtype, emit)
+    bound = weights.bound if isinstance(weights, Weights) else 2.0**63
+    if isinstance(weights, Weights) and weights.late_bias is not None:
+        exact = np.float64 if output.is_real else np.int64  # the first converts to float32 more quickly
+        total = total.cast(exact).apply("add", weights.late_bias.ravel())
+    if len(layer.inputs) > 2 and not (isinstance(weights, Weights) and _constant_bias(context, layer) is not None):
+        total, bound = total if x.dtype.kind == "f" else total.cast(np.int64), 2.0**63
+        total = total.apply("add", load(context.view(layer.inputs[2])).cast(total.dtype))
+    return (
+        total.cast(output.dtype) if x.dtype.kind == "f" else rescale(total, multiplier(output, x, right), output, bound)
+    )
+
+
+def _reads_past(context: Context, weights: Weights | View, depth: int) -> bool:
+    """A run of bytes is read to the end of its last register, and the sum of the inputs reads whole vectors."""
+    if not isinstance(weights, Weights) or weights.arithmetic.group == 1:
+        return False
+    return depth % 16 != 0 or (
+        weights.arithmetic.weights == "int8" and bool(byte_shift(context.target, weights.values))
+    )
+
+
+def _gemm_weights(context: Context, layer: Layer, values: np.ndarray, bias: np.ndarray | None) -> Weights:
+    fits = values.dtype.kind != "f" and byte_shift(context.target, values) is not None
+    return prepare(context.target, layer.inputs[0].info, values, bias, fits)
+
+
+@lowers(MatMul, "leader", _declines)
+def matmul(context: Context, op: MatMul, layer: Layer) -> Lazy:
+    (a, b, *_), shape = layer.inputs, layer.outputs[0].shape
+    depth, channels = b.shape[-2:]
+    weights: Weights | View | None = None
+    if depth and (known := context.view(b).array()) is not None:
+        values = true_values(known, b.info).reshape(-1, depth, channels).swapaxes(1, 2)
+        weights = _gemm_weights(context, layer, values, _constant_bias(context, layer))
+    elif depth:
+        weights = _centered(context, b, _plain_type(layer, depth))
+
+    def emit(epilogue: Epilogue) -> None:
+        assert weights is not None
+        if isinstance(weights, Weights):
+            x = converted(context, context.view(a), weights.arithmetic.inputs, _reads_past(context, weights, depth))
+            matrices = matrix_numbers(b.shape[:-2], shape)
+        else:
+            x = (
+                _centered(context, a, weights.dtype.name)
+                if a.info.zero_point
+                else converted(context, context.view(a), weights.dtype.name, False)
+            )
+            matrices = [*weights.broadcast_to((*shape[:-2], depth, channels)).strides[:-2], 0]
+        patches = Patches(x, x.broadcast_to((*shape[:-1], depth)).strides[:-1], np.zeros(1, np.int64), depth)
+        emit_gemm(context, epilogue, patches, weights, matrices)
+
+    return _output(context, layer, weights, emit)
+
+
+@lowers(Conv, "leader", _declines)
+def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
+    x, filters = layer.inputs[:2]
+    axes, channels = op.axes(x.info, filters.info), filters.shape[0]
+    depth, known, bias = math.prod(filters.shape[1:]), context.view(filters).array(), _constant_bias(context, layer)
+    weights: Weights | View | None = None
+    if depth and known is not None:
+        values = true_values(known, filters.info).reshape(channels, depth)
+        if filters.shape[-1] == 1 and op.groups > 1 and len(axes) <= 2 and depth <= MOST_TAPS:
+            rows = prepare(context.target, x.info, values, bias, context.target.dot and np.abs(values).max() <= 255)
+            if (
+                rows.arithmetic.accumulator in ("float32", "float64")
+                or rows.arithmetic.inputs != rows.arithmetic.accumulator
+            ):
+                return _output(context, layer, rows, lambda epilogue: _depthwise(context, epilogue, x, axes, rows))
+        if op.groups == 1 and (side := best_side(context, axes, values)):
+            return _by_winograd(context, layer, axes, values, side)
+        bias = None if bias is None else bias.reshape(op.groups, -1)
+        weights = _gemm_weights(context, layer, values.reshape(op.groups, -1, depth), bias)
+    elif depth:
+        turned = _centered(context, filters, _plain_type(layer, depth), [*range(1, filters.rank), 0])
+        weights = dense(context, turned, slack=True).reshape([depth, channels])
+
+    def emit(epilogue: Epilogue) -> None:
+        assert weights is not None
+        _dense_conv(context, epilogue, x, axes, op.groups, weights)
+
+    return _output(context, layer, weights, emit)
+
+
+def _by_winograd(context: Context, layer: Layer, axes: list[WindowAxis], values: np.ndarray, side: int) -> Lazy:
+    x = layer.inputs[0]
+
+    def emit(epilogue: Epilogue) -> None:
+        context.views[x] = view = dense(context, context.view(x))  # so that no step in doubt has a copy to make
+        emit_winograd(context, epilogue, view, axes, values, side)
+        first = len(context.calls)
+        _dense_conv(context, epilogue, x, axes, 1, _gemm_weights(context, layer, values[None], None))
+        for call in context.calls[first:]:
+            call.fields["only_if"], call.rows, call.cycles, call.multiply_adds = DOUBT, None, 0, 0
+
+    total = result(values.dtype, emit)
+    for bias in layer.inputs[2:]:
+        total = total.apply("add", load(context.view(bias)).cast(total.dtype))
+    return total.cast(layer.outputs[0].dtype)
+
+
+def _depthwise(context: Context, epilogue: Epilogue, x: Tensor, axes: list[WindowAxis], weights: Weights) -> None:
+    view, channels = context.view(x), len(weights.values)
+    if (repeats := channels // view.shape[-1]) > 1:
+        view = view.select([*[slice(None)] * x.rank, None]).broadcast_to((*view.shape, repeats))
+        view = reshaped(context, view, (*x.shape[:-1], channels))
+    if len(axes) == 1:
+        axes, view = [ONE_CELL, *axes], view.select([slice(None), None])
+        epilogue = epilogue.rearranged(lambda operand: operand.select([slice(None), None]))
+    if view.dtype == np.float16:
+        view = converted(context, view, "float32", slack=True)
+    whole_vectors = view.dtype.kind == "f" and channels >= weights.arithmetic.lanes(context.target)
+    emit_depthwise(context, epilogue, dense(context, view, slack=not whole_vectors), x.info.zero_point, axes, weights)
+
+
+def _dense_conv(
+    context: Context, epilogue: Epilogue, x: Tensor, axes: list[WindowAxis], groups: int, weights: Weights | View
+) -> None:
+    output, depth = epilogue.views[0], x.shape[-1] // groups
+    if isinstance(weights, Weights):
+        dtype, view = weights.arithmetic.inputs, context.view(x)
+        zero_point = zero_point_as(x.info, dtype)
+    else:
+        dtype, zero_point = weights.dtype.name, 0
+        view = _centered(context, x, dtype) if x.info.zero_point else context.view(x)
+    if any(axis.before or axis.reach > axis.size for axis in axes):
+        view = padded(context, view, axes, dtype, zero_point)
+    else:
+        view = converted(context, view, dtype, _reads_past(context, weights, depth))
+    strides = [view.strides[0], *(axis.stride * step for axis, step in zip(axes, view.strides[1:-1], strict=True))]
+    matrices = [0] * len(strides)
+    if groups > 1:
+        split = (*output.shape[:-1], groups, output.shape[-1] // groups)
+        epilogue = epilogue.rearranged(lambda operand: operand.reshape(split).move_axis(-2, 0))
+        strides, matrices = [depth, *strides], [1 if isinstance(weights, Weights) else split[-1], *matrices]
+
+    def rows(tasks: int) -> Rows | None:
+        if groups > 1 or len(axes) != 2:
+            return None
+        if all(axis.window == axis.stride == 1 for axis in axes):
+            return linear_rows(output, view, tasks)
+        return window_rows(output, view, axes[0]._replace(before=0), axes[1].output)
+
+    emit_gemm(context, epilogue, Patches(view, strides, *runs_of(view, axes, depth)), weights, matrices, rows)

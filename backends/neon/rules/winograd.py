@@ -1,0 +1,92 @@
+"""Float 3x3 convolution with up to four times fewer multiplications."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from armlet.backends.neon.kernels.winograd import POINTS, WinogradInput, WinogradOutput, weights_transform
+from armlet.backends.neon.lowering.context import DOUBT, Context, Fixed, Rows
+from armlet.backends.neon.lowering.terms import F32, Epilogue, flatten, result
+from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.program import Band
+from armlet.backends.neon.rules.gemm import Patches, emit_gemm
+from armlet.backends.neon.rules.packing import Weights
+from armlet.backends.neon.rules.patches import padded
+from armlet.backends.neon.vector.products import plain
+from armlet.ops.window import WindowAxis
+
+_BYTES_PER_CYCLE = 8
+"""From memory, for weights that outgrow the cache: the transformed ones are up to four times as many."""
+_STRIP_TILES = 12
+
+
+def best_side(context: Context, axes: Sequence[WindowAxis], weights: np.ndarray) -> int | None:
+    """The side of the output tile that is quickest, or None for the direct way. The weights are [filters, taps]."""
+    if weights.dtype != F32 or [axis[1:4] for axis in axes] != [(3, 1, 1)] * 2 or not np.abs(weights).max() < 1e30:
+        return None
+    target, filters, depth = context.target, len(weights), weights.shape[1] // 9
+    sizes = [28, 28] if context.any_size else [axis.output for axis in axes]
+    in_vectors, out_vectors = (-(-n // target.lanes) for n in (depth, filters))
+
+    def cycles(side: int | None) -> float:
+        cells, tiles = ((side + 2) ** 2, math.prod(-(-n // side) for n in sizes)) if side else (9, math.prod(sizes))
+        products, nbytes = tiles * cells * depth * out_vectors / 2, 4 * cells * depth * filters
+        transforms = tiles * cells * 4 * (in_vectors + out_vectors) + 500 if side else 0
+        return 1.15 ** bool(side) * max(products, nbytes / _BYTES_PER_CYCLE * (nbytes > target.l2_bytes)) + transforms
+
+    return min((None, *POINTS), key=cycles)
+
+
+def emit_winograd(
+    context: Context, epilogue: Epilogue, x: View, axes: Sequence[WindowAxis], weights: np.ndarray, side: int
+) -> None:
+    """The steps raise `DOUBT` if they meet a number that is not finite. The epilogue must add the bias."""
+    output, batch, depth, filters = epilogue.views[0], x.shape[0], x.shape[-1], len(weights)
+    rows, tiles = (-(-axis.output // side) for axis in axes)
+    tiled = [axis._replace(window=side + 2, stride=side, output=n) for axis, n in zip(axes, (rows, tiles), strict=True)]
+    x, cells = padded(context, x, tiled, "float32", 0), (side + 2) ** 2
+    matrix = weights_transform(side)
+    transformed = np.kron(matrix, matrix).astype(F32) @ weights.reshape(filters, 9, depth).swapaxes(0, 1).reshape(9, -1)
+    # Strips of a few rows stay in cache from one step to the next, if the weights can stay there with them.
+    fits = transformed.nbytes < context.target.l2_bytes * 0.6
+    strip = next(n for n in range(1, rows + 1) if n == rows or (fits and rows % n == 0 and n * tiles >= _STRIP_TILES))
+    strips = batch * rows // strip
+
+    def buffer(channels: int) -> tuple[View, View, dict[str, int]]:
+        # An odd number of cache lines between the cells keeps them out of each other's sets.
+        plane = (-(-strip * tiles * channels // 16) | 1) * 16
+        whole = View.new((strips, cells, plane), F32)
+        used = whole.along(2, slice(strip * tiles * channels)).reshape((strips, cells, strip * tiles, channels))
+        sizes = {"plane": context.size(plane), "strip_step": cells * plane, "channels": Fixed(channels)}
+        return whole, used, {**sizes, "strip": strip, "rows": rows, "tiles": tiles}
+
+    def by_strip(tasks: int, written: View, read: View, needs: np.ndarray | None = None) -> Rows:
+        needs = (np.arange(strips)[:, None] + [0, 1]) * (read.nbytes // strips) if needs is None else needs
+        return Rows(Band(tasks // strips, written.nbytes // strips, needs), written, read)
+
+    (before, inputs, before_fields), (after, products, after_fields) = buffer(depth), buffer(filters)
+    firsts = np.arange(0, batch * rows, strip)
+    needs = ((firsts * side + firsts // rows * 2)[:, None] + [0, strip * side + 2]) * x.strides[1] * F32.itemsize
+    fields = {**before_fields, "x": x, "x_step": context.size(x.strides[1]), "y": before}
+    cost = 3 / context.target.lanes
+    context.emit(
+        WinogradInput(side), fields, batch * rows, before.size * cost, 1, by_strip(batch * rows, before, x, needs)
+    )
+
+    bare = flatten(result(F32, lambda epilogue: None), products, lambda view: view)
+    patches = Patches(inputs, inputs.strides[:-1], np.zeros(1, np.int64), depth)
+    matrices = Weights(
+        plain("float32"), transformed.reshape(cells, filters, depth), np.zeros((cells, filters), F32), np.inf
+    )
+    emit_gemm(context, bare, patches, matrices, [0, 1, 0], lambda tasks: by_strip(tasks, after, before))
+    context.calls[-1].multiply_adds = output.size * 9 * depth
+
+    own_columns = np.zeros((batch * axes[0].output, 0), np.int64)
+    plan = walk(context, epilogue, own_columns=own_columns, keep_rows=True, known_channels=True)
+    fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "doubt": DOUBT}
+    whole = not context.any_size and all(axis.output % side == 0 for axis in axes)
+    kernel = WinogradOutput(side, plan.expression, whole)
+    # The strips of the output differ in size, but nothing chains after them: the steps in doubt write there too.
+    context.emit(kernel, fields, batch * rows, after.size * cost, 1, by_strip(batch * rows, output, after))

@@ -1,0 +1,1 @@
+"""Making graphs: the `Network` that users write, and the tracer that turns any layers into core ones."""

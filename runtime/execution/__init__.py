@@ -1,0 +1,1 @@
+"""Binding plans to memory, and running them."""

@@ -1,1 +1,0 @@
-"""The methods of `Network`: one for each kind of layer, with the arguments that people expect to write by hand."""

@@ -1,0 +1,1 @@
+"""What users hold: `load`, `compile`, the `Model` and its queue."""

@@ -1,0 +1,124 @@
+"""From a path, bytes or a `Network` to a `Model`."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+
+from armlet.backend.registry import canonical_name
+from armlet.errors import ModelError, OptionError, malformed, within_memory
+from armlet.graph import Graph
+from armlet.host import cache as compile_cache
+from armlet.host import files
+from armlet.model.inputs import Shapes
+from armlet.model.model import Model
+from armlet.options import Limits, Options, QueueOptions
+from armlet.storage import formats
+from armlet.storage.build import build_digest
+from armlet.storage.container import Container
+from armlet.storage.source import Source
+
+ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph
+
+# A smaller hand-built network is quick to plan, and a second copy of its weights does not matter.
+_CACHE_NETWORKS_FROM_BYTES = 1 << 20
+
+
+def load(
+    source: ModelSource,
+    backends: Sequence[str] = ("neon", "ref"),
+    threads: int | None = None,
+    *,
+    shapes: Shapes | None = None,
+    target: str | None = None,
+    optimize: bool = True,
+    limits: Limits | None = None,
+    signature: str | None = None,
+    cache: bool = True,
+    queue_size: int = 64,
+    workers: int | None = None,
+) -> Model:
+    """Load a .tflite, .onnx or .armlet file, the bytes of a TFLite or ONNX model, or a `Network`.
+
+    `backends` is an order of preference, and no other backend is used. `shapes` replaces the declared shapes of the
+    inputs that it names. `cache=False` keeps the network and its plans out of the compile cache.
+    `queue_size` and `workers` are for `Model.submit`.
+    """
+    options = Options(backend_order(backends), threads, target, optimize, limits=limits or Limits())
+    queue = QueueOptions(queue_size, workers)
+    with within_memory():
+        return Model(open_source(source, options, signature, cache), options, shapes, cache, queue)
+
+
+def read_network(source: ModelSource, limits: Limits | None = None, signature: str | None = None) -> Graph:
+    """The network as its file has it, without planning anything, so even one that cannot run."""
+    with within_memory():
+        return open_source(source, Options(limits=limits or Limits()), signature, use_cache=False).network()
+
+
+def backend_order(backends: Sequence[str]) -> tuple[str, ...]:
+    names = [backends] if isinstance(backends, str) or not isinstance(backends, Iterable) else backends
+    return tuple(dict.fromkeys(map(canonical_name, names)))
+
+
+def open_source(source: ModelSource, options: Options, signature: str | None, use_cache: bool) -> Source:
+    if isinstance(source, Graph):
+        options.limits.check("layers", len(source.layers), "the number of layers")
+        constants = {x for layer in source.layers for x in layer.inputs if x.value is not None}
+        large = sum(x.info.nbytes for x in constants) >= _CACHE_NETWORKS_FROM_BYTES
+        return Source.stored(source, None, options.backends) if use_cache and large else Source(source)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _imported(bytes(source), "", options, signature, use_cache)
+    if not isinstance(source, str | os.PathLike):
+        raise OptionError(f"expected a path, bytes or a Network to load, got {type(source).__name__}")
+    path = os.fsdecode(source)
+    with files.open_model(path) as file:
+        if formats.identify(file.read(formats.HEAD_BYTES), path) == "armlet":
+            if signature is not None:
+                raise OptionError(f"expected no signature, since compiling chose one, got {signature!r}")
+            return Source(formats.open_compiled(file, use_cache), options.backends)
+        if use_cache:
+            key = _cache_key(compile_cache.stream_digest(files.pieces(file)), options, signature)
+            if found := _cached(key, path, options):
+                return found
+        file.seek(0)
+        data = file.read()
+    return _imported(data, path, options, signature, use_cache)
+
+
+def _imported(data: bytes, path: str, options: Options, signature: str | None, use_cache: bool) -> Source:
+    """A TFLite or ONNX model, which came from `path` unless that is empty."""
+    from pathlib import Path
+
+    kind = formats.identify(data[: formats.HEAD_BYTES], path)
+    if kind == "armlet":
+        raise ModelError(f"{path!r} changed while it was being read")
+    key = _cache_key(compile_cache.digest(data), options, signature) if use_cache else ""
+    if key and not path and (found := _cached(key, path, options)):
+        return found
+    reader = import_module(f"armlet.importers.{kind}.reader")
+    with malformed(f"the {kind} model"):
+        network = reader.read(data, Path(path) if path else None, options.limits, signature)
+    external = network.metadata.pop("external_files", {})
+    if not use_cache:
+        return Source(network)
+    digests = {name: compile_cache.digest(content) for name, content in external.items()}
+    return Source.stored(network, key, options.backends, external=digests)
+
+
+def _cache_key(content: bytes, options: Options, signature: str | None) -> str:
+    """All that decides what a reader makes of a file."""
+    custom = sys.modules.get("armlet.ops.custom")  # until it is imported, nothing can have been registered
+    registered = sorted(custom.REGISTERED) if custom else []
+    return repr(("source", content, build_digest(), options.limits, signature, registered))
+
+
+def _cached(key: str, path: str, options: Options) -> Source | None:
+    container = Container.cached(key)
+    if container is None:
+        return None
+    source = Source(container, options.backends)
+    for name, digest in source.section("external", dict).items():
+        if not path or files.external_digest(path, name) != digest:
+            return None
+    return source

@@ -1,0 +1,314 @@
+"""A loaded network."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from armlet.backend.profiling import Event, Placement
+from armlet.backend.workload import DirectCall
+from armlet.errors import ArmletError, ClosedError, InputError, ModelError, out_of_memory, within_memory
+from armlet.execution.executable import Executable, Stage
+from armlet.execution.plan import Arrays, Observer, Plan
+from armlet.graph import Graph, Layer
+from armlet.graph.tensor import TensorInfo
+from armlet.host.forking import Locked
+from armlet.model.inputs import (
+    Shapes,
+    accept_inputs,
+    accept_outputs,
+    can_write_in_place,
+    check_named_axes,
+    deliver,
+    resized,
+)
+from armlet.model.shortcut import ModelMemory, repeat_call, with_state
+from armlet.options import Options, QueueOptions, usable_cpus
+from armlet.storage.plans import PlanStore, StoredPlans
+from armlet.storage.source import Source
+
+if TYPE_CHECKING:
+    from armlet.model.scheduler import Future, Scheduler
+
+_STATE = "\0state "
+_COPY_OUTPUTS_UP_TO_BYTES = 1 << 15  # copying this much is quicker than pointing kernels at the caller's arrays
+_NO_LOCK = nullcontext()
+
+
+class Model(Locked):
+    """What `armlet.load` gives. Any number of threads may use it at once."""
+
+    def __init__(
+        self,
+        source: Source | Graph,
+        options: Options,
+        shapes: Shapes | None = None,
+        use_cache: bool = True,
+        queue: QueueOptions | None = None,
+        store: PlanStore | None = None,
+    ) -> None:
+        super().__init__()
+        source = source if isinstance(source, Source) else Source(source)
+        interface = source.interface
+        self.options = options
+        self._inputs = resized(interface.inputs, shapes)
+        self.inputs: list[TensorInfo] = list(self._inputs)
+        self.outputs: list[TensorInfo] = [x.replace(shape=None) if shapes else x for x in interface.outputs]
+        self._shapes = {x.name: x.signature if x.ranked else None for x in self._inputs if x.name in (shapes or ())}
+        self._use_cache = use_cache
+        self._queue = queue or QueueOptions()
+        self._names_bind = interface.binding_names and any(x.is_open for x in self._inputs)
+        states = {_STATE + info.name: info for info in interface.states}
+        self._memory = ModelMemory(dict(zip(states, interface.initial_state, strict=True)))
+        infos = {info.name: info for info in self._inputs} | states
+        store = store or (StoredPlans(source.container, use_cache) if source.container else PlanStore())
+        executable = Executable(partial(_stateless, source), infos, options, store)
+        self._loaded: tuple[Source, Executable] | None = source, executable
+        self._scheduler: Scheduler | None = None
+        self._direct: DirectCall | None = None
+        self._stream_direct: Callable[[ModelMemory, Any], Arrays | None] | None = None
+        self._copies_outputs = False
+        self._path: list[Stage] = []
+        if not any(info.is_open for info in infos.values()):
+            self._path = [executable.first_stage(tuple(info.shape for info in infos.values()))]
+            self._settle_outputs(self._path[0])
+
+    def run(self, inputs: Any, outputs: Any = None, memory: ModelMemory | None = None) -> Arrays:
+        """Run on a dict of arrays, or on the only input, and give the outputs in the model's order.
+
+        They are fresh arrays, except for those that `outputs` supplies. `memory` picks the stream whose state is used.
+        """
+        direct = self._direct
+        if direct is not None and outputs is None and memory is None:
+            results = direct(inputs)
+            if results is not None:
+                return results
+        elif direct is not None and memory is None and self._copies_outputs:
+            supplied, results = accept_outputs(outputs, self.outputs), direct(inputs)
+            if results is not None:
+                deliver(results, supplied)
+                return results
+        return self._run(inputs, outputs, memory)
+
+    def submit(
+        self,
+        inputs: Any,
+        outputs: Any = None,
+        memory: ModelMemory | None = None,
+        *,
+        priority: str = "medium",
+        timeout: float | None = None,
+    ) -> Future:
+        """Queue a call at "high", "medium" or "low" priority. The inputs are copied, and errors go to the future.
+
+        While the queue is full this waits, and after `timeout` seconds raises `LimitError`.
+        """
+        from armlet.model.scheduler import Future, Scheduler
+
+        with self.lock:
+            self._open()
+            if self._scheduler is None:
+                # One worker keeps a stream's calls in order.
+                spare = 1 if self._memory.initial else usable_cpus() // self.options.thread_count
+                self._scheduler = Scheduler(self._queue.size, self._queue.workers or spare)
+        try:
+            arrays = {name: x.copy() for name, x in accept_inputs(inputs, self._inputs, self.options.limits).items()}
+        except ArmletError as error:
+            failed = Future()
+            failed.set_exception(error.with_traceback(None))
+            return failed
+        return self._scheduler.submit(partial(self.run, arrays, outputs, memory), priority, timeout)
+
+    def with_shapes(self, shapes: Shapes, any_size: bool = False) -> Model:
+        """A new model with other input shapes, in the initial state. The file is not read again.
+
+        With `any_size` it takes the kernels that all sizes share, instead of compiling some for exactly these.
+        """
+        resized(self._inputs, shapes)  # refuses what is not a dict of shapes
+        options = replace(self.options, any_size=any_size)
+        with within_memory():
+            return Model(self._open()[0], options, {**self._shapes, **(shapes or {})}, self._use_cache, self._queue)
+
+    def create_working_memory(self) -> ModelMemory:
+        """A handle for one stream of calls, which starts from the initial state."""
+        return ModelMemory(self._memory.initial)
+
+    def reset_state(self, memory: ModelMemory | None = None) -> None:
+        self._stream(memory).reset_state()
+
+    def close(self) -> None:
+        """Finish the queued calls, and release the weights and working memory."""
+        with self.lock:
+            scheduler = self._scheduler
+        if scheduler is not None:
+            scheduler.close()
+        with self.lock:
+            self._loaded = self._direct = self._stream_direct = None
+            self._path = []
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{x.name!r}: {x}" for x in side) for side in (self.inputs, self.outputs))
+        return f"<armlet.Model {inputs} -> {outputs}>"
+
+    def __enter__(self) -> Model:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is KeyboardInterrupt and self._scheduler is not None:
+            self._scheduler.close(drain=False)
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        settings = self.options, self._shapes, self._use_cache, self._queue
+        return _unpickled, (self._open()[0], *settings, self._memory.state)
+
+    def profile(self, inputs: Any, memory: ModelMemory | None = None) -> list[Event]:
+        """Run once, and give an event for each workload."""
+        events: list[Event] = []
+        self._run(inputs, None, memory, Observer(events=events))
+        return events
+
+    def debug(
+        self, inputs: Any, callback: Callable[[Layer, list[np.ndarray]], None], memory: ModelMemory | None = None
+    ) -> Arrays:
+        """Run each layer on its own, without rewrites, and show the callback its outputs."""
+        usual = self._open()[1]
+        plain = Executable(usual.network, usual.inputs, replace(self.options, optimize=False))
+        return self._run(inputs, None, memory, Observer(callback=callback), plain)
+
+    @property
+    def metadata(self) -> dict[str, object]:
+        """What the source format carries and no layer needs."""
+        return self._open()[0].metadata
+
+    @property
+    def plans(self) -> list[Plan]:
+        """The plan of each stage of the latest call; before any, of the first stage if the input shapes are fixed."""
+        return [stage.plan for stage in self._path]
+
+    @property
+    def placement(self) -> list[Placement]:
+        """For each layer of `plans`: its backend, and why an earlier choice declined it."""
+        return [entry for stage in self._path for entry in stage.placement]
+
+    @property
+    def arena_bytes(self) -> int:
+        """The working memory of one call through `plans`."""
+        return sum(plan.arena_bytes for plan in self.plans)
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of the constants of `plans`, as their backends hold them."""
+        return sum(plan.weight_bytes for plan in self.plans)
+
+    def network(self) -> Graph:
+        """The network as it was read or built."""
+        return self._open()[0].network()
+
+    def optimized_graphs(self) -> list[Graph]:
+        """For each of `plans`, its core layers after the rewrites and before any backend merged them."""
+        executable = self._open()[1]
+        return [executable.optimized_graph(stage) for stage in self._path]
+
+    def _open(self) -> tuple[Source, Executable]:
+        loaded = self._loaded
+        if loaded is None:
+            raise ClosedError("the model is closed")
+        return loaded
+
+    def _stream(self, memory: ModelMemory | None) -> ModelMemory:
+        if memory is not None and not (isinstance(memory, ModelMemory) and memory.initial is self._memory.initial):
+            raise InputError(f"expected memory from this model's create_working_memory(), got {memory!r}")
+        return memory or self._memory
+
+    def _settle_outputs(self, stage: Stage) -> None:
+        """Take the outputs' shapes from the plan, since files often leave them out."""
+        if stage.pause is None:
+            planned = stage.plan.planned.graph.outputs
+            shapes = [planned[info.name].shape for info in self.outputs]
+            self.outputs = [
+                info if info.ranked and info.shape == shape else info.replace(shape=shape)
+                for info, shape in zip(self.outputs, shapes, strict=True)
+            ]
+
+    def _run(
+        self,
+        inputs: Any,
+        outputs: Any,
+        memory: ModelMemory | None,
+        observer: Observer | None = None,
+        executable: Executable | None = None,
+    ) -> Arrays:
+        stream, direct = self._stream(memory), self._stream_direct
+        if memory and direct and outputs is None and not observer and (results := direct(memory, inputs)):
+            return results
+        arrays: Arrays = {}
+        try:
+            arrays = accept_inputs(inputs, self._inputs, self.options.limits)
+            if self._names_bind:
+                check_named_axes(arrays, self._inputs)
+            supplied = {} if outputs is None else accept_outputs(outputs, self.outputs)
+            into = {name: x for name, x in supplied.items() if can_write_in_place(x, arrays.values())}
+            with stream.lock if stream.initial else _NO_LOCK:
+                arrays |= stream.state
+                results, path = (executable or self._open()[1]).run(arrays, into, observer)
+                if supplied:
+                    deliver(results, supplied)
+                if stream.initial:
+                    stream.state = {name: results.pop(name) for name in stream.initial}
+        except MemoryError as error:
+            raise out_of_memory(error) from error
+        except ModelError as error:
+            if arrays:
+                check_named_axes(arrays, self._inputs)  # the likelier cause
+                if sizes := {info.name: arrays[info.name].shape for info in self._inputs if info.is_open}:
+                    error.args = (f"{error}; the model may not take inputs of the shapes {sizes}",)
+            raise
+        if executable is None and (path != self._path or len(path) > 1 or self._direct is None):
+            self._remember(path, arrays)
+        return results
+
+    def _remember(self, path: list[Stage], arrays: Arrays) -> None:
+        """Prepare for the next call being like this one."""
+        names = [info.name for info in self._inputs]
+        direct = repeat_call(path, arrays, [*names, *self._memory.initial])
+        stream_direct = None
+        if direct and self._memory.initial:
+            stream_direct = with_state(direct, names)
+            direct = partial(stream_direct, self._memory)
+        elif direct:
+            stream_direct = partial(_ignoring_memory, direct)
+        output_bytes = sum(x.info.nbytes for x in path[-1].plan.planned.graph.outputs.values())
+        with self.lock:
+            # With state, a wrong output array must be found before the call, not after it.
+            self._copies_outputs = output_bytes <= _COPY_OUTPUTS_UP_TO_BYTES and not self._memory.initial
+            if self._loaded is not None:
+                self._path, self._direct, self._stream_direct = path, direct, stream_direct
+
+
+def _unpickled(
+    source: Source, options: Options, shapes: Shapes, use_cache: bool, queue: QueueOptions, state: Arrays
+) -> Model:
+    model = Model(source.mapped() if use_cache else source, options, shapes, use_cache, queue)
+    model._memory.state = state
+    return model
+
+
+def _ignoring_memory(direct: DirectCall, memory: ModelMemory, inputs: Any) -> Arrays | None:
+    return direct(inputs)
+
+
+def _stateless(source: Source) -> Graph:
+    """The network with each state as one more input and one more output."""
+    network = source.network()
+    states = {_STATE + name: state for name, state in network.states.items()}
+    return Graph(
+        network.inputs | {name: state.current for name, state in states.items()},
+        network.outputs | {name: state.updated for name, state in states.items()},
+        network.layers,
+    )

@@ -1,0 +1,91 @@
+"""Repeating a call with next to no Python, when the backend runs its whole plan as one `DirectCall`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from armlet.backend.workload import DirectCall
+from armlet.execution.executable import Stage
+from armlet.execution.plan import Arrays
+from armlet.host.forking import Locked
+
+_SETTING_BYTES = 256
+
+
+class ModelMemory(Locked):
+    """One stream of calls to a model, with a state of its own. Calls that share a state take turns."""
+
+    def __init__(self, initial: Arrays) -> None:
+        super().__init__()
+        self.initial = initial
+        self.state = initial
+        """Replaced whole by each call that succeeds. Its arrays are never written."""
+
+    def reset_state(self) -> None:
+        with self.lock:
+            self.state = self.initial
+
+
+def repeat_call(path: Sequence[Stage], arrays: Arrays, inputs: Sequence[str]) -> DirectCall | None:
+    """A call for inputs like those that have just led along `path`, which gives None for any others.
+
+    Stages before the last are skipped if they only read small settings, such as a sample rate, and those are the same.
+    `arrays` holds the inputs and all that those stages computed.
+    """
+    *earlier, last = path
+    direct = last.plan.direct
+    if direct is None or any(stage.dynamic for stage in earlier):
+        return None
+    settings = {name for stage in earlier for name in (*stage.plan.inputs, *stage.subjects)}.intersection(inputs)
+    passed = [name for name in last.plan.inputs if name in inputs]
+    if not earlier and len(passed) == len(inputs):
+        return direct
+    if sum(arrays[name].nbytes for name in settings) > _SETTING_BYTES:
+        return None
+    derived = {name: arrays[name] for name in last.plan.inputs if name not in inputs}
+    guards = [
+        (name, arrays[name].dtype, arrays[name].shape, arrays[name].tobytes() if name in settings else None)
+        for name in inputs
+        if name in settings or name not in passed
+    ]
+    count, ndarray = len(inputs), np.ndarray
+
+    def call(given: Any) -> Arrays | None:
+        if type(given) is not dict or len(given) != count:
+            return None
+        feed = derived.copy()
+        try:
+            for name, dtype, shape, data in guards:
+                x = given[name]
+                if type(x) is not ndarray or x.shape != shape or x.dtype != dtype or (data and x.tobytes() != data):
+                    return None
+            for name in passed:
+                feed[name] = given[name]
+        except KeyError:
+            return None
+        return direct(feed)
+
+    return call
+
+
+def with_state(direct: DirectCall, inputs: Sequence[str]) -> Callable[[ModelMemory, Any], Arrays | None]:
+    """A call that adds a stream's state to the inputs, and takes the next state from the outputs."""
+    count, only = len(inputs), inputs[0] if len(inputs) == 1 else None
+
+    def call(memory: ModelMemory, given: Any) -> Arrays | None:
+        if type(given) is not dict:
+            given = {only: given}
+        if len(given) != count:
+            return None
+        with memory.lock:
+            state = memory.state
+            outputs = direct({**given, **state})
+            if outputs is not None:
+                following = {}
+                for name in state:
+                    following[name] = outputs.pop(name)
+                memory.state = following
+            return outputs
+
+    return call
