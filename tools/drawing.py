@@ -25,7 +25,7 @@ def to_dot(model: Model) -> str:
     """A box for each layer of the latest call, coloured by its backend. Constants are left out."""
     lines = ['node [shape=box, style="filled,rounded", fontname=sans, fontsize=11]', "edge [fontname=sans, fontsize=9]"]
     source: dict[Tensor, int] = {}
-    ports: dict[str, int] = {}  # by these names, a stage reads what earlier ones left
+    ports: dict[str, int] = {}  # by these names, a segment reads what earlier ones left
 
     def add(attributes: str, inputs: Sequence[Tensor] = ()) -> int:
         node = len(lines)

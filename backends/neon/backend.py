@@ -4,9 +4,10 @@ from armlet.backend.interface import Backend, Support, WorkloadFactory
 from armlet.backends.neon.detection import chosen_target, host
 from armlet.backends.neon.program import Program
 from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target
-from armlet.backends.neon.version import compiler_digest, source_digest
+from armlet.backends.neon.version import compiler_digest
 from armlet.backends.neon.workloads import NeonWorkloadFactory
 from armlet.graph import Graph, Layer
+from armlet.host.sources import source_digest
 from armlet.options import Options
 
 
@@ -40,4 +41,4 @@ class NeonBackend(Backend):
 
 def _build(target: Target) -> str:
     """Code and the tables that drive it must come from the same source."""
-    return f"{target.name} {target.arch} {target.system} {source_digest()}"
+    return f"{target.name} {target.arch} {target.system} {source_digest('armlet.backends')}"

@@ -4,13 +4,13 @@ LINE = 128
 """Words that different threads write lie this far apart: some cores fetch cache lines in pairs."""
 
 # A job: one working memory's run of a program.
-PHASES, PHASE_COUNT, CHUNKS, LANES, POOL, SHARE, TIMES, CLOCK, TENSOR_COUNT, STATUS = range(0, 80, 8)
+PHASES, PHASE_COUNT, CHUNKS, TEAM, POOL, SHARE, TIMES, CLOCK, TENSOR_COUNT, STATUS = range(0, 80, 8)
 DONE = LINE
-FIRST_LANE = 2 * LINE
-# A lane, one for each thread of a job.
+FIRST_MEMBER = 2 * LINE
+# A member of the team of threads that runs a job.
 CLAIMED, BASES, MAILBOX = 0, LINE, LINE + 8
-LANE_BYTES = 2 * LINE
-# A phase is (first chunk, lanes, chunks for each lane). Chunk i is the calls from CHUNKS[i] up to CHUNKS[i + 1].
+MEMBER_BYTES = 2 * LINE
+# A phase is (first chunk, team size, chunks for each member). Chunk i is the calls from CHUNKS[i] up to CHUNKS[i + 1].
 PHASE_BYTES = 24
 MOST_CHUNKS = 1 << 16
 # A call is (function, frame, first task, last task).
@@ -20,7 +20,7 @@ CALL_BYTES = 32
 ACTIVE_CALLS, WORKERS, CPUS = range(0, 24, 8)
 FIRST_MAILBOX = LINE
 # A worker's mailbox.
-STATE, JOB, LANE, SLEEPING = range(0, 32, 8)
+STATE, JOB, MEMBER, SLEEPING = range(0, 32, 8)
 MUTEX, CONDITION = LINE, 2 * LINE
 MAILBOX_BYTES = 3 * LINE
 FREE, RESERVED, OFFERED, WORKING, FINISHED = range(5)

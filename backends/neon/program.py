@@ -18,7 +18,7 @@ FIRST_TENSOR = WINDOWS.stop
 SLACK = 512
 """Bytes that may be read past the end of anything but an input or an output."""
 STATUS_BYTES = 64
-"""The arena starts with three words: a step's report of failure, the value at fault, and `context.DOUBT`."""
+"""The arena starts with three words: a step's report of failure, the value at fault, and `context.FALL_BACK`."""
 
 
 class Code(NamedTuple):

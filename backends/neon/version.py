@@ -1,23 +1,10 @@
-"""What tells one build of the kernels from another."""
+"""What tells one compiler from another."""
 
 import functools
 import os
 from importlib.util import find_spec
 
 from armlet.host import cache
-
-_PACKAGE = os.path.dirname(__file__)
-
-
-@functools.cache
-def source_digest() -> str:
-    """It changes with any source file of this backend."""
-    sources = []
-    for folder, _, names in sorted(os.walk(_PACKAGE)):
-        for name in sorted(name for name in names if name.endswith(".py")):
-            with open(os.path.join(folder, name), "rb") as file:
-                sources.append(file.read())
-    return cache.digest(*sources).hex()
 
 
 @functools.cache

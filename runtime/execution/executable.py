@@ -22,7 +22,7 @@ from armlet.host import cache
 from armlet.host.forking import Locked
 from armlet.host.memory import contiguous, peak_bytes, return_freed_memory
 from armlet.options import Options
-from armlet.planning.planned import Pause, PlannedGraph, PlannedStage, Progress, lifetimes
+from armlet.planning.planned import Pause, PlannedGraph, PlannedSegment, Progress, lifetimes
 from armlet.storage.codec import encode
 from armlet.storage.plans import PlanStore
 
@@ -34,7 +34,7 @@ DynamicCall = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
 
 
 @dataclass(eq=False)
-class Stage:
+class Segment:
     name: str
     """A digest of the shapes and values that lead here, which is the same in every process."""
     start: Progress
@@ -42,7 +42,7 @@ class Stage:
     placement: tuple[Placement, ...]
     pause: Pause | None
     dynamic: DynamicCall | None
-    """Runs the layer that the stage pauses at, on its inputs that are not constant."""
+    """Runs the layer that the segment pauses at, on its inputs that are not constant."""
 
     @property
     def subjects(self) -> tuple[str, ...]:
@@ -65,23 +65,23 @@ def plan_graph(graph: Graph, options: Options) -> PlannedGraph:
     return assign_backends(graph, options)
 
 
-def plan_stage(network: Graph, progress: Progress, options: Options) -> PlannedStage:
+def plan_segment(network: Graph, progress: Progress, options: Options) -> PlannedSegment:
     from armlet.planning.assignment import place
     from armlet.planning.segments import trace
 
     traced = trace(network, progress, options.limits)
     planned, pause = plan_graph(traced.graph, options), traced.pause
     if pause is None or not isinstance(layer := pause.question, Layer):
-        return PlannedStage(planned, pause)
+        return PlannedSegment(planned, pause)
     if not isinstance(layer.op, ops.Loop):
-        return PlannedStage(planned, pause, place([layer], options)[0])
+        return PlannedSegment(planned, pause, place([layer], options)[0])
     captured = [(x.dtype, x.quantization, x.value) for x in layer.inputs[1 + layer.op.carried :]]
     carried = [(x.dtype, x.quantization) for x in layer.inputs[: 1 + layer.op.carried]]
     try:
         body = encode((layer.op.body, carried, captured), {}, options.backends)
     except UnsupportedError:  # it has a layer class of the user's own, so it is never stored, or shared
         body = f"unique {time.monotonic_ns()} {id(layer)}"
-    return PlannedStage(planned, pause, loop_body=body)
+    return PlannedSegment(planned, pause, loop_body=body)
 
 
 class Executable(Locked):
@@ -103,53 +103,53 @@ class Executable(Locked):
         self._variables = {name: x for name, x in inputs.items() if isinstance(x, TensorInfo)}
         self._store = store or PlanStore()
         self._scope = scope
-        self._stages: OrderedDict[Hashable, Stage] = OrderedDict()
+        self._segments: OrderedDict[Hashable, Segment] = OrderedDict()
         self._first_at: dict[str, tuple[str, list[tuple[int, ...]]]] = {}
         self._loops: WeakValueDictionary[str, Executable] = WeakValueDictionary()
 
-    def first_stage(self, shapes: tuple[tuple[int, ...], ...]) -> Stage:
-        """The stage that takes inputs of these shapes."""
-        if stage := self._known(shapes):
-            return stage
+    def first_segment(self, shapes: tuple[tuple[int, ...], ...]) -> Segment:
+        """The segment that takes inputs of these shapes."""
+        if segment := self._known(shapes):
+            return segment
         infos = {name: x.replace(shape=shape) for (name, x), shape in zip(self._variables.items(), shapes, strict=True)}
         for name, info in infos.items():
             self.options.limits.check("tensor_bytes", info.nbytes, f"the size in bytes of the input {name!r}")
         live = {i: x if isinstance(x, Tensor) else name for i, (name, x) in enumerate(self.inputs.items())}
         return self._add(shapes, Progress(0, live, infos))
 
-    def stages(self) -> list[Stage]:
-        return list(self._stages.values())
+    def segments(self) -> list[Segment]:
+        return list(self._segments.values())
 
-    def optimized_graph(self, stage: Stage) -> Graph:
+    def optimized_graph(self, segment: Segment) -> Graph:
         from armlet.planning.segments import trace
 
-        return optimized(trace(self.network(), stage.start, self.options.limits).graph, self.options)
+        return optimized(trace(self.network(), segment.start, self.options.limits).graph, self.options)
 
     def run(
         self, arrays: Arrays, into: Arrays | None = None, observer: Observer | None = None
-    ) -> tuple[Arrays, list[Stage]]:
-        """The outputs, and the stages that led to them. `arrays` gains what those before the last computed."""
-        stage = self.first_stage(tuple([arrays[name].shape for name in self._variables]))
-        path = [stage]
-        while stage.pause:
-            arrays.update(stage.plan.run(arrays, None, observer))
-            stage = self._next_stage(stage, stage.pause, arrays, observer)
-            path.append(stage)
-        return stage.plan.run(arrays, into, observer), path
+    ) -> tuple[Arrays, list[Segment]]:
+        """The outputs, and the segments that led to them. `arrays` gains what those before the last computed."""
+        segment = self.first_segment(tuple([arrays[name].shape for name in self._variables]))
+        path = [segment]
+        while segment.pause:
+            arrays.update(segment.plan.run(arrays, None, observer))
+            segment = self._next_segment(segment, segment.pause, arrays, observer)
+            path.append(segment)
+        return segment.plan.run(arrays, into, observer), path
 
-    def _next_stage(self, stage: Stage, pause: Pause, arrays: Arrays, observer: Observer | None) -> Stage:
+    def _next_segment(self, segment: Segment, pause: Pause, arrays: Arrays, observer: Observer | None) -> Segment:
         question, before = pause.question, pause.progress
         subjects = [arrays[name] for name in pause.subjects]
         if isinstance(question, Tensor):
-            key: Hashable = stage.name, subjects[0].tobytes()
+            key: Hashable = segment.name, subjects[0].tobytes()
             return self._known(key) or self._add(
                 key, replace(before, answers=[*before.answers, [Tensor(question.info, subjects[0].copy())]])
             )
-        assert stage.dynamic is not None
+        assert segment.dynamic is not None
         start = time.perf_counter()
-        results = stage.dynamic(subjects)
+        results = segment.dynamic(subjects)
         if observer and observer.events is not None:
-            backend = "runtime" if isinstance(question.op, ops.Loop) else stage.placement[-1].backend
+            backend = "runtime" if isinstance(question.op, ops.Loop) else segment.placement[-1].backend
             observer.events.append(
                 Event(question.op.kind, (question.name,), backend, start, time.perf_counter() - start)
             )
@@ -157,7 +157,7 @@ class Executable(Locked):
             observer.callback(question, results)
         names = [f"\0answer {before.position}.{len(before.answers)}.{i}" for i in range(len(results))]
         arrays.update(zip(names, results, strict=True))
-        key = stage.name, *[(result.shape, result.dtype.char) for result in results]
+        key = segment.name, *[(result.shape, result.dtype.char) for result in results]
         if known := self._known(key):
             return known
         infos = {
@@ -166,37 +166,37 @@ class Executable(Locked):
         }
         return self._add(key, replace(before, infos=before.infos | infos, answers=[*before.answers, list(names)]))
 
-    def _known(self, key: Hashable) -> Stage | None:
+    def _known(self, key: Hashable) -> Segment | None:
         try:
-            self._stages.move_to_end(key)
-            stage = self._stages[key]
+            self._segments.move_to_end(key)
+            segment = self._segments[key]
         except KeyError:
             return None
-        return stage if stage.plan.is_awake else None
+        return segment if segment.plan.is_awake else None
 
-    def _add(self, key: Hashable, progress: Progress) -> Stage:
-        """Plan the stage or wake it, at the cost of those that were used longest ago."""
+    def _add(self, key: Hashable, progress: Progress) -> Segment:
+        """Plan the segment or wake it, at the cost of those that were used longest ago."""
         with self.lock:
-            is_new = key not in self._stages
+            is_new = key not in self._segments
             if is_new:
-                self._stages[key] = self._create(key, progress)
-            stage = self._stages[key]
-            # Every stage of one call must fit, however many there are.
+                self._segments[key] = self._create(key, progress)
+            segment = self._segments[key]
+            # Every segment of one call must fit, however many there are.
             needed = len(self._first_at)
-            while len(self._stages) > CACHED_PLANS + needed:
-                self._stages.popitem(last=False)
+            while len(self._segments) > CACHED_PLANS + needed:
+                self._segments.popitem(last=False)
             kept = 0
-            for other in self.stages()[-needed - 1 :: -1]:
+            for other in self.segments()[-needed - 1 :: -1]:
                 kept += other.plan.arena_bytes if other.plan.is_awake else 0
                 if kept > IDLE_ARENA_BYTES:
                     other.plan.sleep()
             if is_new:
                 return_freed_memory()
-            if not stage.plan.is_awake:
-                stage.plan.wake()
-            return stage
+            if not segment.plan.is_awake:
+                segment.plan.wake()
+            return segment
 
-    def _create(self, key: Hashable, progress: Progress) -> Stage:
+    def _create(self, key: Hashable, progress: Progress) -> Segment:
         name = cache.digest(repr((self._scope, key)).encode()).hex()
         position = repr((self._scope, progress.position, len(progress.answers)))
         # Most programs only ever bring one size, so the first gets code of its own. All the others share theirs.
@@ -205,16 +205,16 @@ class Executable(Locked):
         options = self.options
         if not options.any_size and name != first_name:
             options = replace(options, any_size="batch" if items == first_items else True)
-        planned = self._store.fetch(name, position, options, lambda each: plan_stage(self.network(), progress, each))
+        planned = self._store.fetch(name, position, options, lambda each: plan_segment(self.network(), progress, each))
         dynamic = None
         if planned.pause and isinstance(layer := planned.pause.question, Layer):
             if planned.dynamic:
                 dynamic = _dynamic_workload(layer, planned.dynamic.backend, options)
             else:
                 dynamic = self._loop(layer, planned.loop_body)
-        stage = Stage(name, progress, Plan(planned.planned, options), planned.placement, planned.pause, dynamic)
+        segment = Segment(name, progress, Plan(planned.planned, options), planned.placement, planned.pause, dynamic)
         self._first_at.setdefault(position, (name, items))
-        return stage
+        return segment
 
     def _loop(self, layer: Layer, body_name: str) -> DynamicCall:
         op, limits = layer.op, self.options.limits

@@ -9,7 +9,7 @@ import zlib
 from _blake2 import blake2b  # hashlib's own, without the 4 MB of OpenSSL that importing hashlib loads
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 Buffer = bytes | bytearray | memoryview
 
@@ -83,26 +83,33 @@ def read(key: str) -> memoryview | None:
 def write(key: str, data: Buffer | Iterable[Buffer]) -> None:
     """Store the data, whole or in pieces, or do nothing if the disk will not take it."""
     name = _name(key)
-    partial = os.urandom(8).hex() + _PARTIAL
     with suppress(OSError):
         os.makedirs(directory(), 0o700, exist_ok=True)
         with _folder() as folder:
-            try:
-                with open(partial, "xb", opener=_opener(folder)) as file:
-                    length = checksum = 0
-                    file.seek(_HEADER.size)
-                    for piece in [data] if isinstance(data, Buffer) else data:
-                        length += file.write(piece)
-                        checksum = zlib.crc32(piece, checksum)
-                    file.seek(0)
-                    file.write(_HEADER.pack(name, length, checksum))
-                os.replace(partial, name.hex() + _SUFFIX, src_dir_fd=folder, dst_dir_fd=folder)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(partial, dir_fd=folder)
+            with replacing(name.hex() + _SUFFIX, 0o600, folder) as file:
+                length = checksum = 0
+                file.seek(_HEADER.size)
+                for piece in [data] if isinstance(data, Buffer) else data:
+                    length += file.write(piece)
+                    checksum = zlib.crc32(piece, checksum)
+                file.seek(0)
+                file.write(_HEADER.pack(name, length, checksum))
             # A write sweeps with a chance in proportion to its size, which needs no count shared between processes.
             if int.from_bytes(os.urandom(8)) % (MAX_BYTES // _SWEEPS_PER_FILL) < length + _BLOCK_BYTES:
                 _sweep(folder)
+
+
+@contextmanager
+def replacing(path: str, mode: int = 0o666, folder: int | None = None) -> Iterator[BinaryIO]:
+    """A new file that takes the path's place once it is whole, so that a failure leaves the old one."""
+    partial = f"{path}.{os.urandom(8).hex()}{_PARTIAL}"
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode, dir_fd=folder)) as file:
+            yield file
+        os.replace(partial, path, src_dir_fd=folder, dst_dir_fd=folder)
+    finally:
+        with suppress(OSError):
+            os.unlink(partial, dir_fd=folder)
 
 
 def usage() -> Usage:

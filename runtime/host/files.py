@@ -1,4 +1,4 @@
-"""Reading a model's files, and writing a file whole or not at all."""
+"""Reading a model's files."""
 
 import os
 import stat

@@ -10,11 +10,11 @@ from armlet.errors import ModelError, OptionError, malformed, within_memory
 from armlet.graph import Graph
 from armlet.host import cache as compile_cache
 from armlet.host import files
+from armlet.host.sources import build_digest
 from armlet.model.inputs import Shapes
 from armlet.model.model import Model
 from armlet.options import Limits, Options, QueueOptions
 from armlet.storage import formats
-from armlet.storage.build import build_digest
 from armlet.storage.container import Container
 from armlet.storage.source import Source
 

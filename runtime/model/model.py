@@ -13,7 +13,7 @@ import numpy as np
 from armlet.backend.profiling import Event, Placement
 from armlet.backend.workload import DirectCall
 from armlet.errors import ArmletError, ClosedError, InputError, ModelError, out_of_memory, within_memory
-from armlet.execution.executable import Executable, Stage
+from armlet.execution.executable import Executable, Segment
 from armlet.execution.plan import Arrays, Observer, Plan
 from armlet.graph import Graph, Layer
 from armlet.graph.tensor import TensorInfo
@@ -73,9 +73,9 @@ class Model(Locked):
         self._direct: DirectCall | None = None
         self._stream_direct: Callable[[ModelMemory, Any], Arrays | None] | None = None
         self._copies_outputs = False
-        self._path: list[Stage] = []
+        self._path: list[Segment] = []
         if not any(info.is_open for info in infos.values()):
-            self._path = [executable.first_stage(tuple(info.shape for info in infos.values()))]
+            self._path = [executable.first_segment(tuple(info.shape for info in infos.values()))]
             self._settle_outputs(self._path[0])
 
     def run(self, inputs: Any, outputs: Any = None, memory: ModelMemory | None = None) -> Arrays:
@@ -188,13 +188,13 @@ class Model(Locked):
 
     @property
     def plans(self) -> list[Plan]:
-        """The plan of each stage of the latest call; before any, of the first stage if the input shapes are fixed."""
-        return [stage.plan for stage in self._path]
+        """The plan of each segment of the latest call; before any, of the first if the input shapes are fixed."""
+        return [segment.plan for segment in self._path]
 
     @property
     def placement(self) -> list[Placement]:
         """For each layer of `plans`: its backend, and why an earlier choice declined it."""
-        return [entry for stage in self._path for entry in stage.placement]
+        return [entry for segment in self._path for entry in segment.placement]
 
     @property
     def arena_bytes(self) -> int:
@@ -213,7 +213,7 @@ class Model(Locked):
     def optimized_graphs(self) -> list[Graph]:
         """For each of `plans`, its core layers after the rewrites and before any backend merged them."""
         executable = self._open()[1]
-        return [executable.optimized_graph(stage) for stage in self._path]
+        return [executable.optimized_graph(segment) for segment in self._path]
 
     def _open(self) -> tuple[Source, Executable]:
         loaded = self._loaded
@@ -226,10 +226,10 @@ class Model(Locked):
             raise InputError(f"expected memory from this model's create_working_memory(), got {memory!r}")
         return memory or self._memory
 
-    def _settle_outputs(self, stage: Stage) -> None:
+    def _settle_outputs(self, segment: Segment) -> None:
         """Take the outputs' shapes from the plan, since files often leave them out."""
-        if stage.pause is None:
-            planned = stage.plan.planned.graph.outputs
+        if segment.pause is None:
+            planned = segment.plan.planned.graph.outputs
             shapes = [planned[info.name].shape for info in self.outputs]
             self.outputs = [
                 info if info.ranked and info.shape == shape else info.replace(shape=shape)
@@ -273,7 +273,7 @@ class Model(Locked):
             self._remember(path, arrays)
         return results
 
-    def _remember(self, path: list[Stage], arrays: Arrays) -> None:
+    def _remember(self, path: list[Segment], arrays: Arrays) -> None:
         """Prepare for the next call being like this one."""
         names = [info.name for info in self._inputs]
         direct = repeat_call(path, arrays, [*names, *self._memory.initial])

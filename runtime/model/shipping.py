@@ -2,18 +2,18 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from armlet.backend.registry import get_backend
 from armlet.errors import OptionError, within_memory
 from armlet.graph import Graph, Layer, Tensor
+from armlet.host.cache import replacing
 from armlet.model.inputs import Shapes, resized
 from armlet.model.loader import ModelSource, backend_order, open_source
 from armlet.model.model import Model
 from armlet.options import Limits, Options
-from armlet.planning.planned import PlannedStage
+from armlet.planning.planned import PlannedSegment
 from armlet.storage.container import pack
 from armlet.storage.formats import COMPILED_SUFFIX
 from armlet.storage.plans import Planner, PlanStore, shipped_sections
@@ -43,7 +43,7 @@ def compile(
     with within_memory():
         network = _with_shapes(open_source(source, options, signature, use_cache=False).network(), shapes)
         recorder = _Recorder(options)
-        # The target's code may not run here, so the way through the stages is found without compiling anything.
+        # The target's code may not run here, so the way through the segments is found without compiling anything.
         scouting = Options(tuple(dict.fromkeys(["ref", *options.backends])), optimize=False, limits=options.limits)
         scout = Model(Source(network), scouting, store=recorder)
         if shapes:
@@ -51,11 +51,15 @@ def compile(
         for example in [examples] if isinstance(examples, dict) or hasattr(examples, "shape") else examples:
             scout.run(example)
         sections = network_sections(network, recorder.blobs, options.backends) | recorder.sections
-        _write(destination, pack(sections, recorder.blobs))
+        try:
+            with replacing(destination) as file:
+                file.writelines(pack(sections, recorder.blobs))
+        except OSError as error:
+            raise OptionError(f"cannot write {destination!r}: {error.strerror}") from error
 
 
 class _Recorder(PlanStore):
-    """Plans for the target each stage that the scout asks for."""
+    """Plans for the target each segment that the scout asks for."""
 
     def __init__(self, options: Options) -> None:
         super().__init__()
@@ -65,7 +69,7 @@ class _Recorder(PlanStore):
         for name in options.backends:
             get_backend(name).fingerprint(options)  # refuses an unknown target, even if nothing gets planned
 
-    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedStage:
+    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedSegment:
         shipped = replace(self._options, any_size=options.any_size)
         self.sections |= shipped_sections(key, planner(shipped), shipped, self.blobs)
         return planner(options)
@@ -94,17 +98,3 @@ def _redeclared(network: Graph, new: dict[Tensor, Tensor]) -> Graph:
         {name: replace(state, updated=new.get(state.updated, state.updated)) for name, state in network.states.items()},
         network.metadata,
     )
-
-
-def _write(path: str, pieces: Iterable[Any]) -> None:
-    """Replace the file whole, so that a failure leaves the old one and no reader sees it change."""
-    partial = f"{path}.{os.urandom(4).hex()}.partial"
-    try:
-        with open(partial, "xb") as file:
-            file.writelines(pieces)
-        os.replace(partial, path)
-    except OSError as error:
-        raise OptionError(f"cannot write {path!r}: {error.strerror}") from error
-    finally:
-        with suppress(OSError):
-            os.unlink(partial)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from armlet.backend.workload import DirectCall
-from armlet.execution.executable import Stage
+from armlet.execution.executable import Segment
 from armlet.execution.plan import Arrays
 from armlet.host.forking import Locked
 
@@ -27,17 +27,17 @@ class ModelMemory(Locked):
             self.state = self.initial
 
 
-def repeat_call(path: Sequence[Stage], arrays: Arrays, inputs: Sequence[str]) -> DirectCall | None:
+def repeat_call(path: Sequence[Segment], arrays: Arrays, inputs: Sequence[str]) -> DirectCall | None:
     """A call for inputs like those that have just led along `path`, which gives None for any others.
 
     Stages before the last are skipped if they only read small settings, such as a sample rate, and those are the same.
-    `arrays` holds the inputs and all that those stages computed.
+    `arrays` holds the inputs and all that those segments computed.
     """
     *earlier, last = path
     direct = last.plan.direct
-    if direct is None or any(stage.dynamic for stage in earlier):
+    if direct is None or any(segment.dynamic for segment in earlier):
         return None
-    settings = {name for stage in earlier for name in (*stage.plan.inputs, *stage.subjects)}.intersection(inputs)
+    settings = {name for segment in earlier for name in (*segment.plan.inputs, *segment.subjects)}.intersection(inputs)
     passed = [name for name in last.plan.inputs if name in inputs]
     if not earlier and len(passed) == len(inputs):
         return direct

@@ -20,7 +20,7 @@ class PlannedGraph:
 
 @dataclass(frozen=True, eq=False)
 class Progress:
-    """How far tracing has come. A name stands for an array that an earlier stage left, and a tensor is a constant."""
+    """How far tracing has come. A name stands for an array that an earlier segment left, and a tensor is a constant."""
 
     position: int
     live: Mapping[int, str | Tensor]
@@ -31,7 +31,7 @@ class Progress:
 
 @dataclass(frozen=True, eq=False)
 class Pause:
-    """What a stage leaves open."""
+    """What a segment leaves open."""
 
     question: Tensor | Layer
     """The tensor whose value is needed next, or the dynamic layer to run next."""
@@ -41,15 +41,15 @@ class Pause:
 
 
 @dataclass(frozen=True, eq=False)
-class PlannedStage:
-    """Plain data: all that is needed to run one stage and to choose the next."""
+class PlannedSegment:
+    """Plain data: all that is needed to run one segment and to choose the next."""
 
     planned: PlannedGraph
     pause: Pause | None
     dynamic: Placement | None = None
     """Where the layer that it pauses at runs, unless that is a loop."""
     loop_body: str = ""
-    """A name for that loop's body, which stages for other sizes share, and with it the body's plans."""
+    """A name for that loop's body, which segments for other sizes share, and with it the body's plans."""
 
     @property
     def placement(self) -> tuple[Placement, ...]:

@@ -1,6 +1,6 @@
 """Specialising a network for known input shapes.
 
-Most networks become one stage. Where a shape depends on data, the stage ends, and what it computes decides the next.
+Most networks become one segment. Where a shape depends on data it ends, and what it computes decides the next.
 """
 
 from __future__ import annotations

@@ -14,14 +14,14 @@ import numpy as np
 from armlet.backend.registry import get_backend
 from armlet.errors import ArmletError, UnsupportedError
 from armlet.host.memory import aligned_copy
+from armlet.host.sources import build_digest
 from armlet.ops.precompiled import Precompiled
 from armlet.options import Options
-from armlet.planning.planned import PlannedStage
-from armlet.storage.build import build_digest
+from armlet.planning.planned import PlannedSegment
 from armlet.storage.codec import decode, encode
 from armlet.storage.container import Container, pack
 
-Planner = Callable[[Options], PlannedStage]
+Planner = Callable[[Options], PlannedSegment]
 
 _SHARE_FROM_BYTES = 1 << 16
 
@@ -32,19 +32,19 @@ class PlanStore:
     def __init__(self) -> None:
         self._arrays: WeakValueDictionary[str, np.ndarray] = WeakValueDictionary()
 
-    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedStage:
-        """The stage called `key`. Stages with one `position` are the same layers at different sizes."""
+    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedSegment:
+        """The segment called `key`. Stages with one `position` are the same layers at different sizes."""
         return self._shared(planner(options), options)
 
-    def _shared(self, stage: PlannedStage, options: Options) -> PlannedStage:
-        for layer in stage.planned.graph.layers:
+    def _shared(self, segment: PlannedSegment, options: Options) -> PlannedSegment:
+        for layer in segment.planned.graph.layers:
             if options.any_size and isinstance(layer.op, Precompiled):
                 with suppress(UnsupportedError):
                     blobs: dict[str, memoryview] = {}
                     known = {name: array.data for name, array in self._arrays.items()}
                     name = encode(layer.op, blobs, options.backends, known)
                     layer.op = decode(name, {n: self._kept(n, blobs[n]) for n in blobs}, options.backends, code=True)
-        return stage
+        return segment
 
     def _kept(self, name: str, blob: memoryview) -> memoryview:
         array = self._arrays.get(name)
@@ -66,23 +66,23 @@ class StoredPlans(PlanStore):
         self._use_cache = use_cache
         self._weights: dict[str, Container] = {}
 
-    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedStage:
+    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedSegment:
         try:
-            stage = self._shipped(key, options)
-            if stage or not self._use_cache:
-                return stage or super().fetch(key, position, options, planner)
+            segment = self._shipped(key, options)
+            if segment or not self._use_cache:
+                return segment or super().fetch(key, position, options, planner)
             entry = self._cache_key("plan", key, options)
-            stage = self._cached(entry, options)
-            if stage is None:
+            segment = self._cached(entry, options)
+            if segment is None:
                 planned = planner(options)
                 with suppress(UnsupportedError):  # a backend's compiled form is not plain data
                     self._store(entry, position, planned, options)
-                stage = self._cached(entry, options) or self._shared(planned, options)
-            return stage
+                segment = self._cached(entry, options) or self._shared(planned, options)
+            return segment
         finally:
             self._source.release_pages()
 
-    def _shipped(self, key: str, options: Options) -> PlannedStage | None:
+    def _shipped(self, key: str, options: Options) -> PlannedSegment | None:
         source = self._source
         if f"plan {key}" not in source.sections or not options.optimize:
             return None
@@ -100,7 +100,7 @@ class StoredPlans(PlanStore):
         versions = build_digest(), np.__version__
         return repr((kind, name, self._source.identity, versions, replace(options, threads=None), fingerprint))
 
-    def _cached(self, key: str, options: Options) -> PlannedStage | None:
+    def _cached(self, key: str, options: Options) -> PlannedSegment | None:
         entry = Container.cached(key)
         if entry is None:
             return None
@@ -112,7 +112,7 @@ class StoredPlans(PlanStore):
         except ArmletError:  # its weights were evicted
             return None
 
-    def _store(self, key: str, position: str, stage: PlannedStage, options: Options) -> None:
+    def _store(self, key: str, position: str, segment: PlannedSegment, options: Options) -> None:
         # The first size's packed weights often serve the code for any size too.
         weights = [self._cache_key("weights", position, replace(options, any_size=False))]
         weights += [self._cache_key("weights", position, options)] if options.any_size else []
@@ -122,7 +122,7 @@ class StoredPlans(PlanStore):
             if name in self._weights and (current is None or current.identity != self._weights[name].identity):
                 del self._weights[name]
         blobs: dict[str, memoryview] = {}
-        document = encode(stage, blobs, options.backends, self._with_weights({}, weights))
+        document = encode(segment, blobs, options.backends, self._with_weights({}, weights))
 
         def missing() -> dict[str, memoryview]:
             present = self._with_weights({}, weights)
@@ -135,7 +135,7 @@ class StoredPlans(PlanStore):
         own = missing()
         used = [name for name in weights if not blobs.keys().isdisjoint(self._weights.get(name, ()))]
         # The first backend's fingerprint is in the key. Others are not even imported unless a layer reached them.
-        fingerprints = {name: get_backend(name).fingerprint(options) for name in _asked(stage, options)[1:]}
+        fingerprints = {name: get_backend(name).fingerprint(options) for name in _asked(segment, options)[1:]}
         Container.stored(key, pack({"needs": encode((used, fingerprints), own), "plan": document}, own))
 
     def _with_weights(self, entry: Any, keys: list[str]) -> ChainMap[str, memoryview]:
@@ -146,19 +146,21 @@ class StoredPlans(PlanStore):
         return ChainMap(entry, *found, self._source)  # type: ignore[arg-type]
 
 
-def shipped_sections(key: str, stage: PlannedStage, options: Options, blobs: dict[str, memoryview]) -> dict[str, str]:
-    """A stage as a .armlet file holds it, with what a machine needs in order to use it."""
-    planned = stage.planned
+def shipped_sections(
+    key: str, segment: PlannedSegment, options: Options, blobs: dict[str, memoryview]
+) -> dict[str, str]:
+    """A segment as a .armlet file holds it, with what a machine needs in order to use it."""
+    planned = segment.planned
     layers = zip(planned.graph.layers, planned.backends, strict=True)
     compilers = {backend for layer, backend in layers if isinstance(layer.op, Precompiled)}
     fingerprints = {name: get_backend(name).fingerprint(options) for name in sorted(compilers)}
     return {
-        f"needs {key}": encode((build_digest(), _asked(stage, options), fingerprints), blobs),
-        f"plan {key}": encode(stage, blobs, options.backends),
+        f"needs {key}": encode((build_digest(), _asked(segment, options), fingerprints), blobs),
+        f"plan {key}": encode(segment, blobs, options.backends),
     }
 
 
-def _asked(stage: PlannedStage, options: Options) -> tuple[str, ...]:
-    """The backends that had a say in a stage: those up to the last that took a layer."""
-    last = max((options.backends.index(entry.backend) for entry in stage.placement), default=0)
+def _asked(segment: PlannedSegment, options: Options) -> tuple[str, ...]:
+    """The backends that had a say in a segment: those up to the last that took a layer."""
+    last = max((options.backends.index(entry.backend) for entry in segment.placement), default=0)
     return options.backends[: last + 1]

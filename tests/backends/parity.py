@@ -59,7 +59,7 @@ def guard_pages(at_end):
     with (
         mock.patch.object(job, "allocate", lambda nbytes: guarded_bytes(-(-nbytes // 8) * 8, at_end)),
         mock.patch.object(workloads, "LoadedProgram", load),
-        mock.patch.object(schedule, "CYCLES_PER_LANE", 1),
+        mock.patch.object(schedule, "CYCLES_PER_MEMBER", 1),
     ):
         yield
 

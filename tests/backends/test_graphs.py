@@ -1,4 +1,4 @@
-"""What lies between layers: views, homes, copies, signs and fusing, and sizes at the extremes."""
+"""What lies between layers: views, destinations, copies, signs and fusing, and sizes at the extremes."""
 
 import numpy as np
 import pytest
@@ -33,14 +33,14 @@ LAYERS = {
 def test_a_layer_writes_into_any_home(name, channels):
     net = Sketch()
     x = net.random(2, 6, 5, channels)
-    homes = [
+    destinations = [
         lambda y: net.concat([net.random(*y.shape), y], 3),
         lambda y: net.concat([y, y], 1),
         lambda y: net.pad(y, ((0, 0), (1, 0), (0, 2), (1, 1))),
         lambda y: net.transpose(y, (2, 0, 1, 3)),
     ]
     returned = LAYERS[name](net, x)
-    outputs = [home(LAYERS[name](net, x)) for home in homes]
+    outputs = [home(LAYERS[name](net, x)) for home in destinations]
     net.check(*outputs, returned, net.concat([returned, returned], 3), threads=3)
 
 

@@ -47,7 +47,7 @@ def test_an_unused_input_is_still_checked(toy, monkeypatch):
     np.testing.assert_equal(model.run({"x": -X, "unused": X}), {"y": 1 - X})
 
 
-def test_a_stage_that_only_reads_a_setting_is_skipped_until_it_changes(toy, monkeypatch):
+def test_a_segment_that_only_reads_a_setting_is_skipped_until_it_changes(toy, monkeypatch):
     model, rate = armlet.load(switch(), "toy"), np.array(0)
     for rate[...], factor in [(16000, 2), (16000, 2), (8000, -1), (44100, -1), (16000, 2)]:
         np.testing.assert_equal(model.run({"x": X, "rate": rate}), {"y": factor * X})

@@ -130,7 +130,7 @@ def test_code_only_runs_from_a_file_named_armlet(shipped):
         (lambda x: x[:5], "truncated"),
         (lambda x: x + b"0", "damaged"),
         (lambda x: x[:9000] + bytes([x[9000] ^ 1]) + x[9001:], "checksum"),
-        (lambda x: x[:8] + b"\2" + x[9:], "version 1 of the .armlet format, got 2"),
+        (lambda x: x[:8] + b"\3" + x[9:], "format up to 2, got 3"),
     ],
 )
 def test_a_damaged_file_says_so(shipped, damage, message):

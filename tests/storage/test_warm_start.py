@@ -207,7 +207,7 @@ def test_the_cache_does_not_change_a_float_result(backends):
     assert len({armlet.load(data, backends, cache=use).run(x)["y"].tobytes() for use in (False, True, True)}) == 1
 
 
-def test_each_stage_of_a_real_model_is_cached(toy):
+def test_each_segment_of_a_real_model_is_cached(toy):
     feed = {"input": integers(1, 576) / 4, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
     cold = armlet.load(shared_file("silero_vad_f32.onnx"), "toy").run(feed)
     toy.compiled.clear()

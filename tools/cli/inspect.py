@@ -59,7 +59,7 @@ def inspect(request: Request, drawing: Path | None, assembly: str | None, target
 
 
 def _plan(model: Model, request: Request) -> str:
-    """Run once, so that every stage is planned. If the sizes were only a guess and do not fit, say so."""
+    """Run once, so that every segment is planned. If the sizes were only a guess and do not fit, say so."""
     feed = request.feed(model.inputs, partial=True).arrays
     try:
         model.run(feed)

@@ -11,8 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.program import Code
-from armlet.backends.neon.version import compiler_digest, source_digest
+from armlet.backends.neon.version import compiler_digest
 from armlet.host import cache
+from armlet.host.sources import source_digest
 from armlet.options import usable_cpus
 
 # A helper process must import numba first, which takes as long as compiling this many kernels.
@@ -26,7 +27,7 @@ os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.releas
 
 def symbol_of(unit: Unit) -> str:
     target = (unit.target.name, unit.target.arch, unit.target.system)
-    text = repr((source_digest(), compiler_digest(), target, unit.kernel, unit.fields))
+    text = repr((source_digest("armlet.backends"), compiler_digest(), target, unit.kernel, unit.fields))
     return f"{type(unit.kernel).__name__}_{cache.digest(text.encode()).hex()}"
 
 

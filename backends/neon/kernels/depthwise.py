@@ -61,7 +61,7 @@ class Depthwise(Kernel):
     """A task is an output row, counted through the batch.
 
     Floats are read where they lie, with `padding` (a row of zeros) in place of what is outside. Integers are first
-    staged in scratch memory, padded and with the rows of a line interleaved, so that a dot product takes several taps.
+    copied to scratch memory, padded and with the rows of a line interleaved, so that a dot product takes several taps.
 
     The weights of each vector of channels are its bias, and then [pattern][column][part]: weights that fit no byte are
     split into `parts` that do.
@@ -79,7 +79,7 @@ class Depthwise(Kernel):
     """A row may have fewer pixels than a tile."""
 
     @property
-    def is_staged(self) -> bool:
+    def interleaves(self) -> bool:
         return np.dtype(self.arithmetic.inputs).kind != "f"
 
     def build(self, target: Target) -> Callable[[Frame], None]:
@@ -88,8 +88,8 @@ class Depthwise(Kernel):
         @staged
         def band(f: Frame, row: Value, image: Value, y: Value, rows: Value) -> None:
             lines = [[self._input_row(f, image, y, rows, offset) for offset in line] for line in self.geometry.lines]
-            if self.is_staged:
-                lines = [[self._stage(target, f, position, line)] for position, line in enumerate(lines)]
+            if self.interleaves:
+                lines = [[self._interleave(target, f, position, line)] for position, line in enumerate(lines)]
             for pixel in loop(0, f.width, self.pixels):
                 first = maximum(minimum(pixel, f.width - self.pixels), 0)
                 self._tiles(target, f, [line[0] for line in lines], row, rows, first)
@@ -118,7 +118,7 @@ class Depthwise(Kernel):
         )
         return (f.x + (image * f.x_height + at) * (f.x_width * f.channels)).otherwise(needed, f.padding)
 
-    def _stage(self, target: Target, f: Frame, position: int, rows: list[Pointer]) -> Pointer:
+    def _interleave(self, target: Target, f: Frame, position: int, rows: list[Pointer]) -> Pointer:
         dtype, group = np.dtype(self.arithmetic.inputs), self.arithmetic.group
         lanes = target.vector_bytes // dtype.itemsize
         unit = I32 if group > 1 else dtype
@@ -126,7 +126,7 @@ class Depthwise(Kernel):
         def converted(x: Value) -> Value:
             return x.bits_as(dtype) ^ -128 if x.dtype.itemsize == dtype.itemsize and x.dtype != dtype else x.to(dtype)
 
-        line = (f.staging + position * f.staging_step).as_type(unit)
+        line = (f.interleaved + position * f.interleaved_stride).as_type(unit)
         body, size = line + f.left * f.channels, f.x_width * f.channels
         for at in loop(0, size, lanes):  # the last trip runs over, into the padding that is written next
             members = [converted((row + at).load(lanes)) for row in rows]

@@ -42,7 +42,7 @@ def _sweep(
         return Cell(Cursor(f, expression, row, channel).at(pixel))
 
     def known(pixel: Number, channel: Number, width: int) -> dict[int, Value]:
-        saved = {node: (f.kept + (pixel - pixels[0]) * f.kept_step + channel).load(width) for node in kept}
+        saved = {node: (f.kept + (pixel - pixels[0]) * f.kept_stride + channel).load(width) for node in kept}
         return saved | {node: results[pixel - pixels[0]] for node, results in folded.items()}
 
     for index, node in enumerate(expression.nodes):
@@ -58,14 +58,14 @@ def _sweep(
                 )
                 value = evaluation.vector(argument)
                 if keeps:
-                    (f.kept + (pixel - pixels[0]) * f.kept_step + channel).store(value)
+                    (f.kept + (pixel - pixels[0]) * f.kept_stride + channel).store(value)
                 fold.add(value.to(dtype), count)
             results[pixel - pixels[0]] = fold.take(dtype)
         folded[index] = results
         kept += [argument] * keeps
     for pixel in loop(*pixels):
         # An output with no stride is one value for all the channels.
-        for channel, width, count in stretches(*channels, lanes) if f.stride0 else [(0, 1, 1)]:
+        for channel, width, count in stretches(*channels, lanes) if f.channel_stride0 else [(0, 1, 1)]:
             apply(f, expression, [cell(pixel, channel)], width, count, known(pixel, channel, width))
 
 

@@ -1,7 +1,7 @@
 """Elementwise work as data, so that any kernel can apply it while its results are still in registers.
 
 A kernel that takes an expression walks rows of pixels of channels. Operand 0 is its output. Operand i has the frame
-fields `at<i>`, an address; `step<i>`, the distance between pixels; and `stride<i>`, that between channels. Its offset
+fields `at<i>`, an address, and `pixel_stride<i>` and `channel_stride<i>`, in elements. Its offset
 for each row is column i of the table `offsets`, if there is one.
 """
 
@@ -62,8 +62,10 @@ class Cursor:
     def __init__(self, f: Frame, expression: Expression, row: Number, channel: Number) -> None:
         self._f, self._columns, self._row = f, expression.columns, row
         operands = range(expression.operands)
-        self._steps = [getattr(f, f"step{i}") for i in operands]
-        self._starts = [getattr(f, f"at{i}") + self.offset(i) + channel * getattr(f, f"stride{i}") for i in operands]
+        self._strides = [getattr(f, f"pixel_stride{i}") for i in operands]
+        self._starts = [
+            getattr(f, f"at{i}") + self.offset(i) + channel * getattr(f, f"channel_stride{i}") for i in operands
+        ]
 
     def offset(self, column: int) -> Number:
         return self._f.offsets[self._row * self._columns + column] if self._columns else 0
@@ -71,8 +73,8 @@ class Cursor:
     def at(self, pixel: Number, following: Number = 0) -> list[Pointer]:
         """An operand that is the same for every pixel gives the same object, so that it is loaded once."""
         return [
-            start if isinstance(step, int) and step == 0 else start + pixel * step + following * step
-            for start, step in zip(self._starts, self._steps, strict=True)
+            start if isinstance(stride, int) and stride == 0 else start + pixel * stride + following * stride
+            for start, stride in zip(self._starts, self._strides, strict=True)
         ]
 
 
@@ -111,7 +113,7 @@ def apply(
 
 
 def _lies_flat(f: Frame, operand: int, channels: int) -> bool:
-    return (getattr(f, f"step{operand}"), getattr(f, f"stride{operand}")) == (channels, 1)
+    return (getattr(f, f"pixel_stride{operand}"), getattr(f, f"channel_stride{operand}")) == (channels, 1)
 
 
 class Evaluation:
@@ -143,7 +145,7 @@ class Evaluation:
         return self._values[node]
 
     def _load(self, operand: int, cell: Cell) -> Value:
-        place, stride = cell.places[operand], getattr(self._f, f"stride{operand}")
+        place, stride = cell.places[operand], getattr(self._f, f"channel_stride{operand}")
         if (operand, place) not in self._loaded:
             self._loaded[operand, place] = (place + self._start * stride).load_strided(self._size, stride, self._count)
         return self._loaded[operand, place]

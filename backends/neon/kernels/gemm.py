@@ -114,16 +114,16 @@ class Gemm(Kernel):
         single_panel = isinstance(f.channels, int) and f.channels <= span
         channel = 0 if single_panel else maximum(minimum(place.panel * span, f.channels - span), 0)
         cursor = Cursor(f, self.expression, place.row, channel)
-        weights = f.weights + cursor.offset(columns - 1) + (place.panel * f.panel_step if self.biased else channel)
+        weights = f.weights + cursor.offset(columns - 1) + (place.panel * f.panel_stride if self.biased else channel)
         if self.prefetching_tiles:
-            part = f.panel_step // self.prefetching_tiles
-            ahead = weights + f.panel_step + minimum(place.turn, self.prefetching_tiles - 1) * part
+            part = f.panel_stride // self.prefetching_tiles
+            ahead = weights + f.panel_stride + minimum(place.turn, self.prefetching_tiles - 1) * part
         if self.biased:
             bias = [(weights.as_type(arithmetic.accumulator) + v * lanes).load(lanes) for v in range(vectors)]
             weights = (weights.as_type(arithmetic.accumulator) + vectors * lanes).as_type(arithmetic.weights)
         else:
             bias = [constant(0, arithmetic.accumulator, lanes)] * vectors
-        x = f.x + cursor.offset(columns - 2) + place.pixel * f.x_step
+        x = f.x + cursor.offset(columns - 2) + place.pixel * f.x_stride
         held = [min(i, pixels - 1) for i in range(pixels + (pixels % 2 if arithmetic.is_matrix else 0))]
         tile = [list(bias) for _ in held]
         totals = Registers(
@@ -136,12 +136,12 @@ class Gemm(Kernel):
 
         for offset, line, count, ends_short in self._groups(target, f, pixels):
             if self.prefetching_tiles:
-                step = f.line_step // self.prefetching_tiles
-                for at in range(0, count * step, 64 // weights.dtype.itemsize):
-                    (ahead + line * step + at).prefetch(level=2)
-            tile, start, first_line = current(), x + offset, weights + line * f.line_step
-            lines = [first_line + g * f.line_step for g in range(count)]
-            outer_products(arithmetic, tile, [start + i * f.x_step for i in held], lines, ends_short)
+                share = f.line_stride // self.prefetching_tiles
+                for at in range(0, count * share, 64 // weights.dtype.itemsize):
+                    (ahead + line * share + at).prefetch(level=2)
+            tile, start, first_line = current(), x + offset, weights + line * f.line_stride
+            lines = [first_line + g * f.line_stride for g in range(count)]
+            outer_products(arithmetic, tile, [start + i * f.x_stride for i in held], lines, ends_short)
             totals.set([total for row in tile for total in row])
 
         results = [join(row) for row in (swap_matrix_layout(current()) if arithmetic.is_matrix else current())[:pixels]]
@@ -156,7 +156,7 @@ class Gemm(Kernel):
         """The loops of the sum. Each trip gets its offset in x, its first line, a count of groups, and `ends_short`."""
         group = self.arithmetic.group
         at_once = groups_per_load(self.arithmetic, target) * (
-            1 if pixels * self.vectors > 12 or self.arithmetic.in_halves else 2
+            1 if pixels * self.vectors > 12 or self.arithmetic.sums_in_int16 else 2
         )
         if not isinstance(f.depth, int):  # weights that are not constant: one run, in groups of one
             whole = f.depth - f.depth % at_once
@@ -180,7 +180,7 @@ class Gemm(Kernel):
         for pixel in loop(begin, end):
             total = Register(constant(0, I32, size // 4))
             for run in loop(0, f.runs, unroll=3):
-                stretch = x + pixel * f.x_step + (0 if f.runs == 1 else f.run_offsets[run])
+                stretch = x + pixel * f.x_stride + (0 if f.runs == 1 else f.run_offsets[run])
                 for at, _, count in stretches(0, f.depth, size):
                     ones = constant(np.arange(size) < count, "int8")
                     total.set(multiply_add(total.get(), (stretch + at).as_type(dtype).load(size), ones))

@@ -1,6 +1,6 @@
 """The native code that runs a program's table of calls on several threads.
 
-The caller never waits for a worker to arrive. Each thread drains its own lane of a phase and then the others', so a
+The caller never waits for a worker to arrive. Each thread drains its own share of a phase and then the others', so a
 worker that is late, preempted or on a little core only does less.
 """
 
@@ -18,7 +18,7 @@ SPINS_BEFORE_SLEEP = 20_000  # a few hundred microseconds: long enough to bridge
 
 @dataclass(frozen=True)
 class Run(Kernel):
-    """run(job): offer lanes to the workers that are free, and work beside them."""
+    """run(job): offer places in its team to the workers that are free, and work beside them."""
 
     computes = False
 
@@ -30,36 +30,36 @@ class Run(Kernel):
 
         def run(f: Frame) -> None:
             job = f.frame
-            pool, lanes = s.read(job + at.POOL), s.read(job + at.LANES)
+            pool, team = s.read(job + at.POOL), s.read(job + at.TEAM)
             # Other calls have the CPUs that they run on: helpers would only take time from them.
             spare = s.read(pool + at.CPUS) - s.atomic_add(pool + at.ACTIVE_CALLS, 1)
             helpers, status = 0, s.read(job + at.STATUS)
             if s.read(status) | s.read(status + 16):  # not written otherwise, so that every core keeps its copy
                 s.write(status, 0)
                 s.write(status + 16, 0)
-            if lanes > 1:
+            if team > 1:
                 s.write(job + at.DONE, 0)
-                for lane in range(lanes):
-                    s.write(job + at.FIRST_LANE + lane * at.LANE_BYTES + at.CLAIMED, 0)
-                own_bases = s.read(job + at.FIRST_LANE + at.BASES)
+                for member in range(team):
+                    s.write(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.CLAIMED, 0)
+                own_bases = s.read(job + at.FIRST_MEMBER + at.BASES)
                 for worker in range(s.atomic_read(pool + at.WORKERS)):
                     mailbox = pool + at.FIRST_MAILBOX + worker * at.MAILBOX_BYTES
-                    if helpers + 1 < lanes and helpers < spare and s.exchange_if(mailbox, at.FREE, at.RESERVED):
+                    if helpers + 1 < team and helpers < spare and s.exchange_if(mailbox, at.FREE, at.RESERVED):
                         helpers += 1
-                        record = job + at.FIRST_LANE + helpers * at.LANE_BYTES
+                        record = job + at.FIRST_MEMBER + helpers * at.MEMBER_BYTES
                         for slot in range(FIRST_TENSOR, FIRST_TENSOR + s.read(job + at.TENSOR_COUNT)):
                             s.write(s.read(record + at.BASES) + 8 * slot, s.read(own_bases + 8 * slot))
                         s.write(record + at.MAILBOX, mailbox)
                         s.write(mailbox + at.JOB, job)
-                        s.write(mailbox + at.LANE, helpers)
+                        s.write(mailbox + at.MEMBER, helpers)
                         s.atomic_write(mailbox, at.OFFERED)
                         if s.atomic_read(mailbox + at.SLEEPING):
                             lock(mailbox + at.MUTEX, 0, 0)
                             unlock(mailbox + at.MUTEX, 0, 0)
                             signal(mailbox + at.CONDITION, 0, 0)
             s.invoke(s.read(job + at.SHARE), job, 0, 0, 0)
-            for lane in range(1, helpers + 1):
-                mailbox = s.read(job + at.FIRST_LANE + lane * at.LANE_BYTES + at.MAILBOX)
+            for member in range(1, helpers + 1):
+                mailbox = s.read(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.MAILBOX)
                 if not s.exchange_if(mailbox, at.OFFERED, at.FREE):
                     spins = 0
                     while s.atomic_read(mailbox) != at.FINISHED:
@@ -73,7 +73,7 @@ class Run(Kernel):
 
 @dataclass(frozen=True)
 class Share(Kernel):
-    """share(job, lane): one thread's part in every phase."""
+    """share(job, member): one thread's part in every phase."""
 
     computes = False
 
@@ -83,43 +83,43 @@ class Share(Kernel):
         clock, give_way = s.external("clock_gettime"), s.external("sched_yield")
 
         def share(f: Frame) -> None:
-            job, lane = f.frame, f.bases
-            bases = s.read(job + at.FIRST_LANE + lane * at.LANE_BYTES + at.BASES)
-            chunks, times, alone = s.read(job + at.CHUNKS), s.read(job + at.TIMES), s.read(job + at.LANES) == 1
+            job, member = f.frame, f.bases
+            bases = s.read(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.BASES)
+            chunks, times, alone = s.read(job + at.CHUNKS), s.read(job + at.TIMES), s.read(job + at.TEAM) == 1
             phases, due = s.read(job + at.PHASE_COUNT), 0
             for phase in range(phases):
-                if times and lane == 0:
+                if times and member == 0:
                     clock(s.read(job + at.CLOCK), times + 16 * phase, 0)
                 entry = s.read(job + at.PHASES) + phase * at.PHASE_BYTES
-                first_chunk, lanes, per_lane = s.read(entry), s.read(entry + 8), s.read(entry + 16)
+                first_chunk, team, per_member = s.read(entry), s.read(entry + 8), s.read(entry + 16)
                 finished, visited = 0, 0
-                while lane < lanes and visited < lanes:
-                    owner, taken = lane + visited - (lanes if lane + visited >= lanes else 0), 0
-                    if lanes == 1:
+                while member < team and visited < team:
+                    owner, taken = member + visited - (team if member + visited >= team else 0), 0
+                    if team == 1:
                         visited = 1
                     else:
-                        # A lane's counter only grows, so nobody has to reset it between phases.
-                        counter = job + at.FIRST_LANE + owner * at.LANE_BYTES + at.CLAIMED
+                        # A member's counter only grows, so nobody has to reset it between phases.
+                        counter = job + at.FIRST_MEMBER + owner * at.MEMBER_BYTES + at.CLAIMED
                         seen, start = s.atomic_read(counter), phase * at.MOST_CHUNKS
                         taken = seen - start if seen > start else 0
-                        if taken >= per_lane:
+                        if taken >= per_member:
                             visited += 1
                             continue
                         if not s.exchange_if(counter, seen, start + taken + 1):
                             continue
-                    chunk = chunks + 8 * (first_chunk + owner * per_lane + taken)
+                    chunk = chunks + 8 * (first_chunk + owner * per_member + taken)
                     for call in range(s.read(chunk), s.read(chunk + 8), at.CALL_BYTES):
                         s.invoke(s.read(call), s.read(call + 8), bases, s.read(call + 16), s.read(call + 24))
                     finished += 1
                 if not alone:
                     if finished:
                         s.atomic_add(job + at.DONE, finished)
-                    due += lanes * per_lane
+                    due += team * per_member
                     spins = 0
-                    while (lane == 0 or phase + 1 < phases) and s.atomic_read(job + at.DONE) < due:
+                    while (member == 0 or phase + 1 < phases) and s.atomic_read(job + at.DONE) < due:
                         spins += 1
                         s.pause() if spins < SPINS_BEFORE_YIELD else give_way(0, 0, 0)
-            if times and lane == 0:
+            if times and member == 0:
                 clock(s.read(job + at.CLOCK), times + 16 * phases, 0)
 
         return share
@@ -142,7 +142,7 @@ class Worker(Kernel):
             while mailbox:
                 if s.atomic_read(mailbox) == at.OFFERED and s.exchange_if(mailbox, at.OFFERED, at.WORKING):
                     job = s.read(mailbox + at.JOB)
-                    s.invoke(s.read(job + at.SHARE), job, s.read(mailbox + at.LANE), 0, 0)
+                    s.invoke(s.read(job + at.SHARE), job, s.read(mailbox + at.MEMBER), 0, 0)
                     s.atomic_write(mailbox, at.FINISHED)
                     spins = 0
                 elif spins < SPINS_BEFORE_SLEEP:

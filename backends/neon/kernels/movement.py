@@ -12,7 +12,7 @@ from armlet.backends.neon.vector.values import Value, join, maximum, minimum
 
 @dataclass(frozen=True)
 class Transposition(Kernel):
-    """y[row][i * y_step + j] = x[row][j * x_step + i], in blocks of `tall` j by `wide` i that turn in registers.
+    """y[row][i * y_stride + j] = x[row][j * x_stride + i], in blocks of `tall` j by `wide` i that turn in registers.
 
     A task is `wide` values of i in one row. The last block on each axis moves back to end on the edge.
     """
@@ -33,13 +33,15 @@ class Transposition(Kernel):
                 i = maximum(minimum(block * wide, f.x_length - wide), 0)
                 for start in loop(band, minimum(band + f.band, f.y_length), tall):
                     j = maximum(minimum(start, f.y_length - tall), 0)
-                    vectors = [(x + (j + minimum(k, height - 1)) * f.x_step + i).load(wide, width) for k in range(tall)]
-                    if isinstance(f.y_step, int) and f.y_step == tall:
+                    vectors = [
+                        (x + (j + minimum(k, height - 1)) * f.x_stride + i).load(wide, width) for k in range(tall)
+                    ]
+                    if isinstance(f.y_stride, int) and f.y_stride == tall:
                         store_interleaved(y + i * tall, vectors)
                         continue
                     turned = join(interleave(vectors))
                     for k in reversed(range(wide)):  # rows past a short axis land on its last, and are overwritten
-                        (y + (i + minimum(k, width - 1)) * f.y_step + j).store(
+                        (y + (i + minimum(k, width - 1)) * f.y_stride + j).store(
                             turned[k * tall : (k + 1) * tall], height
                         )
 

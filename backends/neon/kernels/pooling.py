@@ -31,8 +31,8 @@ class Pooling(Kernel):
     """A task is an output row. The input rows of its window are combined into `line`, and then `line` along itself.
 
     The last three columns of `offsets` are the row's start in x, and its range of `taps`: the offsets of those rows of
-    the window that are not padding. Along the line, channel c of pixel p starts at p * pixel_step + c * channel_step,
-    and has `window` taps, `tap_step` apart.
+    the window that are not padding. Along the line, channel c of pixel p starts at
+    p * pixel_stride + c * channel_stride, and has `window` taps, `tap_stride` apart.
     """
 
     function: str
@@ -49,7 +49,7 @@ class Pooling(Kernel):
         def combine_rows(f: Frame, row: Value, slot: Value) -> None:
             cursor = Cursor(f, self.expression, row, 0)
             x, first, last = f.x + cursor.offset(columns - 3), cursor.offset(columns - 2), cursor.offset(columns - 1)
-            start = f.line + slot * f.line_step
+            start = f.line + slot * f.line_stride
             line = start + f.before
             for _ in when(first >= last):
                 fill(line, identity(self.function, dtype), f.size, lanes)
@@ -71,10 +71,10 @@ class Pooling(Kernel):
         def combine_along(f: Frame, row: Value, slot: Value) -> None:
             for pixel in loop(0, f.width):
                 for channel, width, count in stretches(0, f.channels, min(lanes, 4 * target.lanes)):
-                    start = f.line + slot * f.line_step + pixel * f.pixel_step + channel * f.channel_step
-                    total = Register(_spaced(start, 0, width, f.channel_step))
+                    start = f.line + slot * f.line_stride + pixel * f.pixel_stride + channel * f.channel_stride
+                    total = Register(_spaced(start, 0, width, f.channel_stride))
                     for tap in loop(1, f.window, unroll=4):
-                        total.set(combine(total.get(), _spaced(start, tap * f.tap_step, width, f.channel_step)))
+                        total.set(combine(total.get(), _spaced(start, tap * f.tap_stride, width, f.channel_stride)))
                     cell = Cell(Cursor(f, self.expression, row, channel).at(pixel), total.get())
                     apply(f, self.expression, [cell], width, count)
 

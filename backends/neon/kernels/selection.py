@@ -13,7 +13,7 @@ from armlet.backends.neon.vector.values import F32, F64, I32, Value, intrinsic, 
 
 def _decoded(f: Frame, box: Value) -> Value:
     """The corners of a box that is given relative to its anchor."""
-    offsets = (f.boxes + box * f.box_step).load(4).to(F64) / f.scales.load(4).to(F64)
+    offsets = (f.boxes + box * f.box_stride).load(4).to(F64) / f.scales.load(4).to(F64)
     anchor = (f.anchors + 4 * box).load(4).to(F64)
     centre = (offsets[:2] * anchor[2:] + anchor[:2]).to(F32)
     half = (intrinsic("exp", offsets[2:]) * 0.5 * anchor[2:]).to(F32)
@@ -41,7 +41,7 @@ class Selection(Kernel):
         lanes = target.lanes
 
         def score(f: Frame, row: Value, index: Value) -> Value:
-            return f.scores[row * f.row_step + index * f.step]
+            return f.scores[row * f.row_stride + index * f.stride]
 
         def beats(a: Value, b: Value) -> Value:
             nan_decides = a.differs(a) & b.equals(b) if self.nan_first else b.differs(b) & a.equals(a)
@@ -70,7 +70,7 @@ class Selection(Kernel):
                 given = (f.boxes + 4 * (row / f.rows_per_image * f.count + box)).load(4)
                 corners = join([minimum(given[:2], given[2:]), maximum(given[:2], given[2:])])
             for side in range(4):
-                f.planes[side * f.plane_step + place] = corners[side]
+                f.planes[side * f.plane_stride + place] = corners[side]
             return place
 
         @staged
@@ -78,8 +78,8 @@ class Selection(Kernel):
             """Whether the box at `place` gives way to any in a vector of those before it."""
             if not self.boxes:
                 return 0
-            a = [f.planes[side * f.plane_step + place] for side in range(4)]
-            b = [(f.planes + side * f.plane_step + rival).load(lanes) for side in range(4)]
+            a = [f.planes[side * f.plane_stride + place] for side in range(4)]
+            b = [(f.planes + side * f.plane_stride + rival).load(lanes) for side in range(4)]
             own, other = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
             height, width = (maximum(minimum(a[i + 2], b[i + 2]) - maximum(a[i], b[i]), 0) for i in range(2))
             both = height * width
@@ -136,8 +136,8 @@ class Detections(Kernel):
                     box, at = f.survivors[place], count
                     if box < 0:
                         break
-                    score = f.rivalry[box * f.rivalry_step + column]
-                    while at and f.rivalry[f.merged[2 * at - 2] * f.rivalry_step + f.merged[2 * at - 1]] < score:
+                    score = f.rivalry[box * f.rivalry_stride + column]
+                    while at and f.rivalry[f.merged[2 * at - 2] * f.rivalry_stride + f.merged[2 * at - 1]] < score:
                         f.merged[2 * at], f.merged[2 * at + 1] = f.merged[2 * at - 2], f.merged[2 * at - 1]
                         at -= 1
                     f.merged[2 * at], f.merged[2 * at + 1] = box, column
@@ -145,8 +145,8 @@ class Detections(Kernel):
             f.found[0] = float32(count)
             for position in range(count):
                 box, label = f.merged[2 * position], f.merged[2 * position + 1]
-                scores, previous = box * f.score_step, -1
-                for row in range(position * f.row_step, position * f.row_step + f.labels_each):
+                scores, previous = box * f.score_stride, -1
+                for row in range(position * f.row_stride, position * f.row_stride + f.labels_each):
                     if f.best_labels:  # the best class that ranks after the previous one
                         label = -1
                         for other in range(f.classes):

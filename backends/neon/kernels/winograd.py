@@ -73,17 +73,19 @@ def _backward(side: int, cells: Sequence[Value]) -> list[Value]:
 
 
 def _both_ways(
-    transform: Callable[..., list[Value]], side: int, x: Pointer, steps: tuple[Number, Number], count: int
+    transform: Callable[..., list[Value]], side: int, x: Pointer, strides: tuple[Number, Number], count: int
 ) -> list[list[Value]]:
-    """The transform of a square of vectors that lie `steps` apart, down its columns and then along its rows."""
+    """The transform of a square of vectors that lie `strides` apart, down its columns and then along its rows."""
     cells, lanes = range(side + 2), target().lanes
-    columns = [transform(side, [(x + i * steps[0] + j * steps[1]).load(lanes, count) for i in cells]) for j in cells]
+    columns = [
+        transform(side, [(x + i * strides[0] + j * strides[1]).load(lanes, count) for i in cells]) for j in cells
+    ]
     return [transform(side, row) for row in zip(*columns, strict=True)]
 
 
 def _tile_start(f: Frame, row: Value, tile: Number) -> Value:
     """Transformed tiles lie as [strip][cell][row in the strip][tile][channel], with `plane` elements for each cell."""
-    return row / f.strip * f.strip_step + (row % f.strip * f.tiles + tile) * f.channels
+    return row / f.strip * f.strip_stride + (row % f.strip * f.tiles + tile) * f.channels
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,12 @@ class WinogradInput(Kernel):
 
         @staged
         def transform(f: Frame, row: Value) -> None:
-            top = f.x + (row * side + row / f.rows * 2) * f.x_step
+            top = f.x + (row * side + row / f.rows * 2) * f.x_stride
             for tile in loop(0, f.tiles):
                 for start in loop(0, f.channels, lanes):
                     channel = maximum(minimum(start, f.channels - lanes), 0)
                     x, y = top + tile * side * f.channels + channel, f.y + _tile_start(f, row, tile) + channel
-                    cells = _both_ways(_forward, side, x, (f.x_step, f.channels), lanes)
+                    cells = _both_ways(_forward, side, x, (f.x_stride, f.channels), lanes)
                     for position, value in enumerate(value for line in cells for value in line):
                         (y + position * f.plane).store(value, min(f.channels, lanes))
 
@@ -142,7 +144,7 @@ class WinogradOutput(Kernel):
                                 for _ in when(whole or j == 0 or tile * side + j < as_value(f.width)):
                                     apply(f, self.expression, [Cell(cursor.at(tile * side, j), value)], lanes, count)
             for _ in when(fold_lanes("sum", counted(poison.get(), count, constant(0, F32))).differs(0)):
-                f.doubt.store(constant(1, I64))
+                f.fall_back.store(constant(1, I64))
 
         def winograd_output(f: Frame) -> None:
             for row in range(f.first, f.last):

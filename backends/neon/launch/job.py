@@ -27,7 +27,7 @@ class LoadedProgram:
         self._frames[program.relocations[:, 0]] += addresses[program.relocations[:, 1]] << SLOT_BITS
         self.schedule = Schedule(program, self.code, self._frames.ctypes.data, threads, each_phase)
         self.run = _RUN(self.code[program.launcher.run])
-        POOL.reserve(self.schedule.lanes - 1, self.code[program.launcher.worker])
+        POOL.reserve(self.schedule.team - 1, self.code[program.launcher.worker])
 
 
 class Job:
@@ -36,25 +36,28 @@ class Job:
         program, schedule = loaded.program, loaded.schedule
         count = len(program.inputs) + len(program.outputs)
         self._arena = allocate(program.arena_bytes + SLACK)
-        self._scratch = [allocate(schedule.scratch_bytes) for _ in range(schedule.lanes)]
-        self._bases = np.zeros((schedule.lanes, (aligned(8 * (FIRST_TENSOR + count)) + at.LINE) // 8), np.int64)
+        self._scratch = [allocate(schedule.scratch_bytes) for _ in range(schedule.team)]
+        self._bases = np.zeros((schedule.team, (aligned(8 * (FIRST_TENSOR + count)) + at.LINE) // 8), np.int64)
         self._bases[:, ARENA] = self._arena.ctypes.data
         self._bases[:, SCRATCH] = [scratch.ctypes.data for scratch in self._scratch]
         self.tensors = self._bases[0, FIRST_TENSOR : FIRST_TENSOR + count]
         self.status = self._arena[:16].data.cast("q")
-        self._words = allocate(at.FIRST_LANE + schedule.lanes * at.LANE_BYTES).view(np.int64)
+        self._words = allocate(at.FIRST_MEMBER + schedule.team * at.MEMBER_BYTES).view(np.int64)
         self.address = self._words.ctypes.data
         fields = {
             at.PHASES: schedule.phases.ctypes.data,
             at.PHASE_COUNT: len(schedule.phases),
             at.CHUNKS: schedule.chunks.ctypes.data,
-            at.LANES: schedule.lanes,
+            at.TEAM: schedule.team,
             at.POOL: POOL.address,
             at.SHARE: loaded.code[program.launcher.share],
             at.CLOCK: time.CLOCK_MONOTONIC,
             at.TENSOR_COUNT: count,
             at.STATUS: self._arena.ctypes.data,
-            **{at.FIRST_LANE + i * at.LANE_BYTES + at.BASES: bases.ctypes.data for i, bases in enumerate(self._bases)},
+            **{
+                at.FIRST_MEMBER + i * at.MEMBER_BYTES + at.BASES: bases.ctypes.data
+                for i, bases in enumerate(self._bases)
+            },
         }
         _fill(self._words, fields)
 

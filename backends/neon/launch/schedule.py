@@ -10,10 +10,10 @@ from armlet.backends.neon.program import SLACK, WINDOWS, Phase, Program, Step
 from armlet.host.memory import aligned
 
 # Below this much work for each thread, handing it over and fetching its data from another core is a loss.
-CYCLES_PER_LANE = 6_000
-# Several chunks in a lane let a fast core take over from a slow one.
+CYCLES_PER_MEMBER = 6_000
+# Several chunks for each member let a fast core take over from a slow one.
 CYCLES_PER_CHUNK = 150_000
-MOST_CHUNKS_PER_LANE = 4
+MOST_CHUNKS_PER_MEMBER = 4
 
 Call = tuple[int, int, int, int]
 
@@ -28,18 +28,18 @@ class Schedule:
         self._window_bytes = [0] * len(WINDOWS)
         self._slides = np.zeros((len(WINDOWS), 2), np.int64)
         for phase in program.phases:
-            lanes, parts = _divide(phase, threads)
+            team, parts = _divide(phase, threads)
             calls = [list(self._calls(phase, first, last)) for first, last in parts]
-            if lanes == 1 and phases and phases[-1][1] == 1 and not each_phase:
+            if team == 1 and phases and phases[-1][1] == 1 and not each_phase:
                 chunks[-1] += calls[0]
             else:
-                phases.append((len(chunks), lanes, len(parts) // lanes))
+                phases.append((len(chunks), team, len(parts) // team))
                 chunks += calls
         self.scratch_bytes = aligned(program.scratch_bytes + SLACK)
         for slide, slot, nbytes in zip(self._slides, WINDOWS, self._window_bytes, strict=True):
             slide[:] = slot, self.scratch_bytes
             self.scratch_bytes += aligned(nbytes + SLACK)
-        self.lanes = max((lanes for _, lanes, _ in phases), default=1)
+        self.team = max((team for _, team, _ in phases), default=1)
         self.phases = np.array(phases, np.int64)
         self._table = np.array([call for chunk in chunks for call in chunk], np.int64)
         self.chunks = self._table.ctypes.data + at.CALL_BYTES * np.cumsum([0, *map(len, chunks)], dtype=np.int64)
@@ -76,15 +76,15 @@ class Schedule:
 
 
 def _divide(phase: Phase, threads: int) -> tuple[int, list[tuple[int, int]]]:
-    """The number of lanes, and the same number of ranges for each: of tasks, or of a chain's rows."""
+    """The size of the team, and the same number of ranges for each: of tasks, or of a chain's rows."""
     step = phase.steps[-1]
     chained = len(phase.steps) > 1
     total, grain = (len(step.band.needs), 1) if chained and step.band else (step.tasks, step.grain)
     units = max(total // grain, 1)
-    lanes = max(1, min(threads, units, phase.cycles // CYCLES_PER_LANE))
+    team = max(1, min(threads, units, phase.cycles // CYCLES_PER_MEMBER))
     # Each chunk of a chain computes its first rows' neighbours again, so it should be many rows long.
     most = min(
-        MOST_CHUNKS_PER_LANE, units // lanes // (16 if chained else 4), phase.cycles // lanes // CYCLES_PER_CHUNK
+        MOST_CHUNKS_PER_MEMBER, units // team // (16 if chained else 4), phase.cycles // team // CYCLES_PER_CHUNK
     )
-    count = lanes * max(1, most) if lanes > 1 else 1
-    return lanes, list(pairwise([*(units * i // count * grain for i in range(count)), total]))
+    count = team * max(1, most) if team > 1 else 1
+    return team, list(pairwise([*(units * i // count * grain for i in range(count)), total]))

@@ -28,7 +28,7 @@ class Fixed(int):
 Fields = Mapping[str, Any]
 """Each is an int, a `Fixed`, a view, or an array that becomes a constant."""
 STATUS = View(Buffer(24), np.dtype(np.int64), (3,), (1,))
-DOUBT = STATUS._replace(offset=2)
+FALL_BACK = STATUS._replace(offset=2)
 """Set once a faster method has met numbers that it may get wrong. Steps with it as `only_if` then redo the work."""
 
 
@@ -66,7 +66,7 @@ class Context:
     views: dict[Tensor, View] = field(default_factory=dict)
     lazy: dict[Tensor, Lazy] = field(default_factory=dict)
     """Tensors that exist only as terms, to be computed inside the kernel of their readers."""
-    homes: dict[Tensor, View] = field(default_factory=dict)
+    destinations: dict[Tensor, View] = field(default_factory=dict)
     """Where a tensor should be written to save a copy: in an output, or in its part of a concatenation."""
     copies: dict[View, View] = field(default_factory=dict)
     constants: dict[tuple[Any, ...], View] = field(default_factory=dict)
@@ -91,9 +91,11 @@ class Context:
         return known if known is view or np.array_equal(_bytes_of(known), data) else view
 
     def output(self, tensor: Tensor, suits: Callable[[View], bool] = lambda view: view.is_dense) -> View:
-        """Where to write a tensor: its home, if the kernel can, or else a new buffer."""
-        home = self.homes.get(tensor)
-        self.views[tensor] = home if home is not None and suits(home) else View.new(tensor.shape, tensor.dtype)
+        """Where to write a tensor: its destination, if the kernel can, or else a new buffer."""
+        destination = self.destinations.get(tensor)
+        self.views[tensor] = (
+            destination if destination is not None and suits(destination) else View.new(tensor.shape, tensor.dtype)
+        )
         return self.views[tensor]
 
     @property

@@ -23,21 +23,27 @@ def parts_of(layer: Layer, whole: View) -> list[View]:
 
 def find_destinations(context: Context) -> None:
     """From the outputs back, let a tensor be written where a later layer would only have copied it to."""
-    consumers, homes = context.graph.consumers(), context.homes
+    consumers, destinations = context.graph.consumers(), context.destinations
     for layer in reversed(context.graph.layers):
         op, output = layer.op, layer.outputs[0]
         places: list[View | None] = []
         if isinstance(op, ops.Concat | ops.Pad):
-            if output not in homes or (not homes[output].is_dense and homes[output].channel_stride != 1):
-                homes[output] = View.new(output.shape, output.dtype)
-            places += parts_of(layer, homes[output])
-        elif output in homes and isinstance(op, ops.Reshape):
-            places.append(homes[output].try_reshape(layer.inputs[0].shape))
-        elif output in homes and isinstance(op, ops.Transpose):
-            places.append(homes[output].transpose(inverse(normalize_axes(op.permutation, output.rank))))
-        elif output in homes and isinstance(op, ops.Reinterpret) and bool not in (output.dtype, layer.inputs[0].dtype):
-            places.append(homes[output].as_type(layer.inputs[0].dtype))
+            if output not in destinations or (
+                not destinations[output].is_dense and destinations[output].channel_stride != 1
+            ):
+                destinations[output] = View.new(output.shape, output.dtype)
+            places += parts_of(layer, destinations[output])
+        elif output in destinations and isinstance(op, ops.Reshape):
+            places.append(destinations[output].try_reshape(layer.inputs[0].shape))
+        elif output in destinations and isinstance(op, ops.Transpose):
+            places.append(destinations[output].transpose(inverse(normalize_axes(op.permutation, output.rank))))
+        elif (
+            output in destinations
+            and isinstance(op, ops.Reinterpret)
+            and bool not in (output.dtype, layer.inputs[0].dtype)
+        ):
+            places.append(destinations[output].as_type(layer.inputs[0].dtype))
         for x, place in zip(layer.inputs, places, strict=False):
             # Any other reader would have to copy it back out of a place that is not dense.
-            if place is not None and x not in homes and (place.is_dense or len(consumers[x]) == 1):
-                homes[x] = place
+            if place is not None and x not in destinations and (place.is_dense or len(consumers[x]) == 1):
+                destinations[x] = place

@@ -30,7 +30,7 @@ def lower(graph: Graph, target: Target, options: Options) -> Context:
     external = [View.new(x.shape, x.dtype, FIRST_TENSOR + slot) for slot, x in enumerate(tensors)]
     context.views.update(zip(graph.inputs.values(), external, strict=False))
     outputs = list(zip(graph.outputs.values(), external[len(graph.inputs) :], strict=True))
-    context.homes.update(outputs)
+    context.destinations.update(outputs)
     find_destinations(context)
     groups = _fuse(context)
     deferred = {layer.outputs[0] for layer in graph.layers if groups[layer][-1] is not layer}

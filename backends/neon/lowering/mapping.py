@@ -155,18 +155,18 @@ def _widened(view: View) -> View:
 def _transpose(context: Context, source: View, destination: View) -> None:
     """The source is contiguous along its last axis but one, and the destination along its last."""
     *outer, x_length, y_length = source.shape
-    lanes, y_step = context.target.vector_bytes // source.dtype.itemsize, destination.strides[-2]
-    interleaves = y_step == y_length <= 4 and (x_length >= 1024 or not context.any_size)
+    lanes, y_stride = context.target.vector_bytes // source.dtype.itemsize, destination.strides[-2]
+    interleaves = y_stride == y_length <= 4 and (x_length >= 1024 or not context.any_size)
     short = context.any_size and not interleaves
     tall, wide = (min(16 if short else power_of_two_within(n), lanes, 16) for n in (y_length, x_length))
     if interleaves:
         tall, wide = y_length, min(power_of_two_within(x_length), lanes, 64)
     fields: dict[str, Any] = {"x": source, "y": destination, "x_length": x_length}
-    fields |= {"offsets": offset_table(outer, [source.strides, destination.strides]), "x_step": source.strides[-1]}
+    fields |= {"offsets": offset_table(outer, [source.strides, destination.strides]), "x_stride": source.strides[-1]}
     fields |= (
-        {"y_length": Fixed(y_length), "y_step": Fixed(y_step)}
+        {"y_length": Fixed(y_length), "y_stride": Fixed(y_stride)}
         if interleaves
-        else {"y_length": y_length, "y_step": y_step}
+        else {"y_length": y_length, "y_stride": y_stride}
     )
     fields["band"] = Fixed(64)
     context.emit(Transposition(tall, wide, short), fields, math.prod(outer) * -(-x_length // wide), source.size / 3)
@@ -187,8 +187,8 @@ def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:
     if folds:
         fields["together"] = max(1, min(FOLDED_TOGETHER, target.l1_bytes // 16 // max(channels, 1)))
     for kept in (term for term in terms if term.operation == "keep"):
-        fields["kept_step"] = step = channels + -channels % 16 + 64
-        (fields["kept"],) = context.scratch((fields["together"] * step, kept.dtype))
+        fields["kept_stride"] = stride = channels + -channels % 16 + 64
+        (fields["kept"],) = context.scratch((fields["together"] * stride, kept.dtype))
     slow = any(map(is_lane_by_lane, terms)) or any(abs(view.channel_stride) > 4 for view in epilogue.views)
     lanes = min(target.lanes, 8) if slow else min(4 * target.vector_bytes // plan.expression.widest, 128)
     cycles = pixels * (

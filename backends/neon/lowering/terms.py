@@ -117,7 +117,7 @@ def flatten(root: Term, output: View, prepare: Callable[[View], View], shape: Sh
 
 
 @dataclass(frozen=True)
-class Steps:
+class Unrounded:
     """A quantised value before it is rounded: a float32 count of steps from the zero point, and the stored range.
 
     Clamping and rounding it as a float gives the same number as storing and loading it would, for less.
@@ -129,16 +129,16 @@ class Steps:
     bounded: bool
     """It is never NaN, and below 2**30."""
 
-    def clamped(self, low: int, high: int) -> Steps:
+    def clamped(self, low: int, high: int) -> Unrounded:
         return replace(self, low=min(max(self.low, low), high), high=min(max(self.high, low), high))
 
 
-Lazy = Term | Steps
+Lazy = Term | Unrounded
 
 
-def steps(term: Term, info: TensorInfo, bound: float = np.inf) -> Steps:
+def steps(term: Term, info: TensorInfo, bound: float = np.inf) -> Unrounded:
     limits = np.iinfo(info.dtype)
-    return Steps(term, limits.min, limits.max, bool(bound < 2**30))
+    return Unrounded(term, limits.min, limits.max, bool(bound < 2**30))
 
 
 def stored(value: Lazy, info: TensorInfo) -> Term:

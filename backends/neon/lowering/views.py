@@ -45,7 +45,7 @@ class View(NamedTuple):
     def of(cls, array: np.ndarray) -> View:
         """A constant. Axes that only repeat are stored once."""
         array = np.asarray(array)
-        distinct = array[(*(slice(None) if step else slice(1) for step in array.strides), ...)]
+        distinct = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
         data = contiguous(distinct)
         view = cls(Buffer(data.nbytes, value=data), data.dtype, data.shape, dense_strides(data.shape))
         return view.broadcast_to(array.shape)
@@ -121,12 +121,12 @@ class View(NamedTuple):
         """None if the elements would have to move."""
         if self.size == 0:
             return self._replace(shape=tuple(shape), strides=dense_strides(shape))
-        extents, (steps,) = coalesce(self.shape, [self.strides])
+        extents, (merged,) = coalesce(self.shape, [self.strides])
         strides = []
         left, stride = 1, 1
         for n in reversed(shape):
             if left == 1 and n > 1:
-                left, stride = extents.pop(), steps.pop()
+                left, stride = extents.pop(), merged.pop()
             if left % n:
                 return None
             strides.append(stride)
@@ -162,6 +162,6 @@ def offset_table(extents: Sequence[int], strides: Sequence[Sequence[int]]) -> np
     """[positions, operands]: where each operand is at each position of a walk."""
     table = np.zeros((1, len(strides)), np.int64)
     for axis, n in enumerate(extents):
-        steps = np.arange(n)[:, None] * np.array([operand[axis] for operand in strides], np.int64)
-        table = (table[:, None] + steps).reshape(-1, len(strides))
+        offsets = np.arange(n)[:, None] * np.array([operand[axis] for operand in strides], np.int64)
+        table = (table[:, None] + offsets).reshape(-1, len(strides))
     return table

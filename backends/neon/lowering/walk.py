@@ -17,7 +17,7 @@ class Walk(NamedTuple):
     fields: dict[str, Any]
     rows: int
     width: int
-    steps: list[int]
+    pixel_strides: list[int]
     """Between pixels, for each of the kernel's own operands."""
 
 
@@ -37,7 +37,7 @@ def walk(
     views = epilogue.views
     *extents, channels = views[0].shape
     strides = [*(list(view.strides[:-1]) for view in views), *map(list, own_strides)]
-    if math.prod(extents) == 1:  # the steps go unused, and are kept so that other sizes' code serves this one too
+    if math.prod(extents) == 1:  # the strides go unused, and are kept so that other sizes' code serves this one too
         extents, strides = [1], [own[-1:] or [0] for own in strides]
     elif not keep_rows:
         extents, strides = coalesce(extents, strides)
@@ -50,11 +50,13 @@ def walk(
     if columns:
         fields["offsets"] = table
     for i, view in enumerate(views):
-        step, stride = strides[i][-1], view.channel_stride
+        between, stride = strides[i][-1], view.channel_stride
         fields[f"at{i}"] = view
-        # Short steps become the offsets of instructions. Long ones would only make more kernels to compile.
-        known = step == 0 or (step == channels and isinstance(fields["channels"], Fixed))
-        fields[f"step{i}"] = Fixed(step) if known else context.size(step) if abs(step) <= 4096 else step
-        fields[f"stride{i}"] = Fixed(stride) if abs(stride) <= 4 else stride
+        # Short strides become the offsets of instructions. Long ones would only make more kernels to compile.
+        known = between == 0 or (between == channels and isinstance(fields["channels"], Fixed))
+        fields[f"pixel_stride{i}"] = (
+            Fixed(between) if known else context.size(between) if abs(between) <= 4096 else between
+        )
+        fields[f"channel_stride{i}"] = Fixed(stride) if abs(stride) <= 4 else stride
     expression = Expression(epilogue.nodes, len(views), columns)
     return Walk(expression, fields, len(table), extents[-1], [own[-1] for own in strides[len(views) :]])

@@ -64,8 +64,8 @@ def emit_depthwise(
     target, arithmetic, any_size = context.target, weights.arithmetic, context.any_size
     (down, across), channels, lanes = axes, x.shape[-1], arithmetic.lanes(target)
     geometry = _geometry(axes, arithmetic.group)
-    is_staged = x.dtype.kind != "f"
-    vectors = 2 if is_staged and channels >= 2 * lanes and -channels % (2 * lanes) < max(lanes, channels // 8) else 1
+    interleaves = x.dtype.kind != "f"
+    vectors = 2 if interleaves and channels >= 2 * lanes and -channels % (2 * lanes) < max(lanes, channels // 8) else 1
     packed, parts = _pack(weights, geometry, lanes, vectors)
     products = len(geometry.lines) * across.window * parts
     # The weights for one line of inputs stay in registers beside the tile.
@@ -97,13 +97,13 @@ def emit_depthwise(
         "top": down.before,
         "left": context.size(across.before),
     }
-    if is_staged:
+    if interleaves:
         unit = np.dtype(arithmetic.inputs).itemsize * arithmetic.group
-        step = aligned((across.before + across.size + right) * channels * unit + SLACK)
-        (staging,) = context.scratch((step * len(geometry.lines), np.uint8))
-        fields = {**fields, "staging": staging, "staging_step": step, "right": context.size(right)}
+        stride = aligned((across.before + across.size + right) * channels * unit + SLACK)
+        (interleaved,) = context.scratch((stride * len(geometry.lines), np.uint8))
+        fields = {**fields, "interleaved": interleaved, "interleaved_stride": stride, "right": context.size(right)}
     kernel = Depthwise(
-        arithmetic, geometry, pixels, vectors, parts, plan.expression, () if is_staged else tuple(edges), any_size
+        arithmetic, geometry, pixels, vectors, parts, plan.expression, () if interleaves else tuple(edges), any_size
     )
     output = epilogue.views[0]
     cycles = output.size / lanes * (products / 2 / geometry.rows + 3)

@@ -9,8 +9,8 @@ from armlet.backends.neon.lowering.tabulation import only_variable, tabulate
 from armlet.backends.neon.lowering.terms import (
     F32,
     Lazy,
-    Steps,
     Term,
+    Unrounded,
     from_real,
     from_steps,
     literal,
@@ -36,9 +36,9 @@ def _by_table(context: Context, layer: Layer, must: bool) -> Lazy | None:
     value, low, high = operand(context, x), int(table.min()), int(table.max())
     shifted = every.astype(np.int32) + output.zero_point - x.info.zero_point
     if (table == np.clip(shifted, low, high)).all():
-        if isinstance(value, Steps):
+        if isinstance(value, Unrounded):
             moved = output.zero_point - x.info.zero_point
-            return Steps(value.term, value.low + moved, value.high + moved, value.bounded).clamped(low, high)
+            return Unrounded(value.term, value.low + moved, value.high + moved, value.bounded).clamped(low, high)
         limits = np.iinfo(output.dtype)
         if x.dtype.itemsize == output.dtype.itemsize and shifted.min() == limits.min:
             if x.dtype != output.dtype:

@@ -56,7 +56,9 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
         if target.family == "arm":
             registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else vectors + 1)
             slots = max(totals + held / 4 + vectors / 2 + 0.75, 8) + held * arithmetic.is_matrix
-            if arithmetic.in_halves:  # three instructions for each product, and a table look-up to spread each input
+            if (
+                arithmetic.sums_in_int16
+            ):  # three instructions for each product, and a table look-up to spread each input
                 registers, slots = registers + 10, slots + 2 * totals + held
         else:
             unfused = arithmetic.inputs == "int16" or target.family == "portable"  # a product needs a register too
@@ -91,7 +93,7 @@ def _pack(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift:
     chosen = panel_channels(channels, span)
     panels = values if chosen.size == channels else values[:, chosen]
     lines = panels.reshape(matrices * len(chosen), span, -1, arithmetic.group).swapaxes(1, 2)
-    if arithmetic.in_halves:
+    if arithmetic.sums_in_int16:
         lines = lines.reshape(*lines.shape[:2], -1, 4, 2, 2).swapaxes(3, 4)
     bias = weights.bias[:, chosen].reshape(-1, span, 1)
     return with_bias(np.pad(bias, [(0, 0), (0, 0), (0, int(arithmetic.is_paired))]).reshape(len(bias), -1), lines)
@@ -111,10 +113,10 @@ def emit_gemm(
     """
     target, any_size, constant = context.target, context.any_size, isinstance(weights, Weights)
     *shape, channels = epilogue.views[0].shape
-    extents, (*_, matrix_steps) = coalesce(
+    extents, (*_, merged_matrices) = coalesce(
         shape, [*(view.strides for view in epilogue.views), x.strides, matrix_strides]
     )
-    if extents and matrix_steps[-1]:  # the pixels of a tile share their weights, so here a row is one pixel
+    if extents and merged_matrices[-1]:  # the pixels of a tile share their weights, so here a row is one pixel
         shape, extents = [*shape, 1], [*extents, 1]
         epilogue = epilogue.rearranged(lambda view: view.reshape([*shape, channels]))
         x, matrix_strides, keep_rows = x._replace(strides=[*x.strides, 0]), [*matrix_strides, 0], True
@@ -137,16 +139,20 @@ def emit_gemm(
         shift = (byte_shift(target, weights.values) or 0) if arithmetic.weights == "int8" else 0
         packed = _pack(weights, arithmetic, len(x.runs), span, shift)
         matrix_strides = [stride * panels * packed.shape[1] for stride in matrix_strides]
-        fields = {"weights": packed, "panel_step": Fixed(packed.shape[1]), "line_step": Fixed(span * arithmetic.group)}
+        fields = {
+            "weights": packed,
+            "panel_stride": Fixed(packed.shape[1]),
+            "line_stride": Fixed(span * arithmetic.group),
+        }
     else:
-        fields = {"weights": weights, "line_step": context.size(weights.strides[-2])}
+        fields = {"weights": weights, "line_stride": context.size(weights.strides[-2])}
     plan = walk(context, epilogue, [x.strides, matrix_strides], keep_rows=keep_rows, known_channels=constant)
-    total, depth, (x_step, _) = plan.rows * width, len(x.runs) * x.depth, plan.steps
+    total, depth, (x_stride, _) = plan.rows * width, len(x.runs) * x.depth, plan.pixel_strides
     grain = width if plan.rows > 1 else pixels
     weight_bytes = depth * channels * np.dtype(arithmetic.weights).itemsize
-    pixel_bytes = min(abs(x_step) or depth, depth) * x.view.dtype.itemsize + span * epilogue.views[0].dtype.itemsize
+    pixel_bytes = min(abs(x_stride) or depth, depth) * x.view.dtype.itemsize + span * epilogue.views[0].dtype.itemsize
     block = 4 * pixels if weight_bytes < target.l1_bytes // 2 else target.l2_bytes // 4 // pixel_bytes
-    block = grain if matrix_steps and any(matrix_steps[-2:]) else max(block // grain, 1) * grain
+    block = grain if merged_matrices and any(merged_matrices[-2:]) else max(block // grain, 1) * grain
     # Threads share out whichever operand is larger, and each reads the whole of the other.
     by_panel = panels > 1 and not any(matrix_strides) and (total < 2 * grain or weight_bytes > 2 * total * pixel_bytes)
     size = Fixed if constant else context.size
@@ -154,7 +160,7 @@ def emit_gemm(
         **plan.fields,
         **fields,
         "x": x.view,
-        "x_step": Fixed(x_step) if constant and (len(x.runs) > 1 or x_step == depth) else context.size(x_step),
+        "x_stride": Fixed(x_stride) if constant and (len(x.runs) > 1 or x_stride == depth) else context.size(x_stride),
         "runs": Fixed(len(x.runs)),
         "depth": size(x.depth) if len(x.runs) == 1 else Fixed(x.depth),
         "pixels": total,

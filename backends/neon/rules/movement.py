@@ -23,10 +23,10 @@ def describe(context: Context, op: Shape | Rank, layer: Layer) -> None:
 @lowers(Reshape)
 def reshape(context: Context, op: Reshape, layer: Layer) -> None:
     (x,), (output,) = layer.inputs, layer.outputs
-    view, home = context.view(x), context.homes.get(x)
-    if view.try_reshape(output.shape) is None and output in context.homes and home is not None:
-        copy(context, view, home)  # it has to move anyway, so it goes straight to where it is wanted
-        view = home
+    view, destination = context.view(x), context.destinations.get(x)
+    if view.try_reshape(output.shape) is None and output in context.destinations and destination is not None:
+        copy(context, view, destination)  # it has to move anyway, so it goes straight to where it is wanted
+        view = destination
     context.views[output] = reshaped(context, view, output.shape)
 
 

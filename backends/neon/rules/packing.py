@@ -6,7 +6,7 @@ import numpy as np
 
 from armlet.backends.neon.lowering.signs import zero_point_as
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.products import Arithmetic, of_bytes, of_halves, plain
+from armlet.backends.neon.vector.products import Arithmetic, of_bytes, of_int16, plain
 from armlet.graph.quantization import centered
 from armlet.graph.tensor import TensorInfo
 from armlet.host.memory import allocate
@@ -45,7 +45,7 @@ def prepare(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray 
     if x.dtype.name not in ("int8", "uint8", "int16") or np.abs(values).max(initial=0) >= 2**15 or not fits:
         arithmetic = plain("int32" if fits or (x.dtype == np.int32 and not x.is_real) else "int64")
     else:
-        arithmetic = of_bytes(target) if x.dtype.itemsize == 1 and bytes_fit else of_halves(target)
+        arithmetic = of_bytes(target) if x.dtype.itemsize == 1 and bytes_fit else of_int16(target)
     # The input's zero point moves into the bias. Sums on the way may wrap round; the last one fits.
     folded = bias.astype(np.int64) - zero_point_as(x, arithmetic.inputs) * values.sum(-1, np.int64)
     return Weights(arithmetic, values, folded.astype(arithmetic.accumulator), bound, late_bias)

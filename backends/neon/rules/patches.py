@@ -86,7 +86,7 @@ def window_rows(output: View, x: View, down: WindowAxis, tasks_per_row: int) -> 
 def runs_of(x: View, axes: Sequence[WindowAxis], depth: int) -> tuple[np.ndarray, int]:
     """The offsets of a window's contiguous stretches, in the order of its taps, and their length."""
     windows = [axis.window for axis in axes]
-    steps = [axis.dilation * stride for axis, stride in zip(axes, x.strides[1:-1], strict=True)]
-    if steps[-1] == depth:
+    strides = [axis.dilation * stride for axis, stride in zip(axes, x.strides[1:-1], strict=True)]
+    if strides[-1] == depth:
         depth *= windows.pop()
-    return offset_table(windows, [steps])[:, 0].reshape(math.prod(windows)), depth
+    return offset_table(windows, [strides])[:, 0].reshape(math.prod(windows)), depth

@@ -76,31 +76,31 @@ def emit_pooling(
     channels: int,
 ) -> None:
     """The epilogue is [*rows, pixels, channels]. `rows` and `taps` are as the kernel takes them."""
-    pixel_step, channel_step = across.stride * channels, 1
+    pixel_stride, channel_stride = across.stride * channels, 1
     merged = [view.try_reshape([*view.shape[:-2], 1, across.output * channels]) for view in epilogue.views]
     flat = [view for view in merged if view and view.channel_stride in (0, 1)]
     if (channels == 1 or across.stride == 1) and len(flat) == len(merged):  # the lanes can run across pixels too
-        epilogue, channel_step = epilogue._replace(views=flat), across.stride
+        epilogue, channel_stride = epilogue._replace(views=flat), across.stride
     plan = walk(context, epilogue, own_columns=rows, keep_rows=True)
     after = max(across.reach - across.before - across.size, 0)
-    overrun = 4 * context.target.lanes * channel_step + context.target.vector_bytes
-    line_step = aligned((across.before + across.size + after) * channels + overrun)
-    lines = max(1, min(16, context.target.l1_bytes // 2 // (line_step * how.dtype.itemsize)))
-    (line,) = context.scratch((lines * line_step, how.dtype))
+    overrun = 4 * context.target.lanes * channel_stride + context.target.vector_bytes
+    line_stride = aligned((across.before + across.size + after) * channels + overrun)
+    lines = max(1, min(16, context.target.l1_bytes // 2 // (line_stride * how.dtype.itemsize)))
+    (line,) = context.scratch((lines * line_stride, how.dtype))
     fields = {
         **plan.fields,
         "x": x,
         "taps": np.append(taps, 0),
         "line": line,
         "lines": lines,
-        "line_step": line_step,
+        "line_stride": line_stride,
         "size": context.size(across.size * channels),
         "before": context.size(across.before * channels),
         "after": context.size(after * channels),
         "window": context.size(across.window) if 1 < across.window == across.size else Fixed(across.window),
-        "pixel_step": pixel_step,
-        "channel_step": Fixed(channel_step),
-        "tap_step": context.size(across.dilation * channels),
+        "pixel_stride": pixel_stride,
+        "channel_stride": Fixed(channel_stride),
+        "tap_stride": context.size(across.dilation * channels),
         "zero_point": how.zero_point,
     }
     cells = int((rows[:, 2] - rows[:, 1]).sum()) * across.size + len(rows) * across.output * (across.window + 2)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from armlet.backends.neon.lowering.context import DOUBT, Context, Rows, linear_rows
+from armlet.backends.neon.lowering.context import FALL_BACK, Context, Rows, linear_rows
 from armlet.backends.neon.lowering.mapping import dense, reshaped, temporary
 from armlet.backends.neon.lowering.signs import zero_point_as
 from armlet.backends.neon.lowering.table import lowers
@@ -149,12 +149,12 @@ def _by_winograd(context: Context, layer: Layer, axes: list[WindowAxis], values:
     x = layer.inputs[0]
 
     def emit(epilogue: Epilogue) -> None:
-        context.views[x] = view = dense(context, context.view(x))  # so that no step in doubt has a copy to make
+        context.views[x] = view = dense(context, context.view(x))  # so that no fallback step has a copy to make
         emit_winograd(context, epilogue, view, axes, values, side)
         first = len(context.calls)
         _dense_conv(context, epilogue, x, axes, 1, _gemm_weights(context, layer, values[None], None))
         for call in context.calls[first:]:
-            call.fields["only_if"], call.rows, call.cycles, call.multiply_adds = DOUBT, None, 0, 0
+            call.fields["only_if"], call.rows, call.cycles, call.multiply_adds = FALL_BACK, None, 0, 0
 
     total = result(values.dtype, emit)
     for bias in layer.inputs[2:]:

@@ -87,10 +87,10 @@ def _across_rows(
 ) -> None:
     x = dense(context, x)
     shape = [x.shape[axis] for axis in kept]
-    home, *operands = (view.reshape(shape) for view in epilogue.views)
-    # The kernel's lanes run along the last long axis, where a home with one channel need not be contiguous.
-    (_, (home_strides,)) = coalesce(shape, [home.strides])
-    output = home if home_strides[-1] == 1 else View.new(shape, home.dtype)
+    destination, *operands = (view.reshape(shape) for view in epilogue.views)
+    # The kernel's lanes run along the last long axis, where a destination with one channel need not be contiguous.
+    (_, (destination_strides,)) = coalesce(shape, [destination.strides])
+    output = destination if destination_strides[-1] == 1 else View.new(shape, destination.dtype)
     views = [output, *operands]
     extents, (*strides, own) = coalesce(shape, [*(view.strides for view in views), [x.strides[axis] for axis in kept]])
     # A wide row is cut into equal pieces, which threads can share.
@@ -105,7 +105,7 @@ def _across_rows(
     starts = offset_table(split[:-2], [[*own[:-1], piece]])
     rows = np.column_stack([starts, np.broadcast_to([0, len(taps)], (len(starts), 2))])
     emit_pooling(context, epilogue._replace(views=views), x, how, rows, taps, ONE_CELL, piece)
-    copy(context, output, home)
+    copy(context, output, destination)
 
 
 def _declines_arg_min_max(op: ArgMinMax, layer: Layer) -> str | None:

@@ -63,9 +63,9 @@ def _pass(
     walked = (outer, len(rows.indices), *((1, width) if planar else (width, channels)))
 
     def emit(epilogue: Epilogue) -> None:
-        home = epilogue.views[0]
-        place = home.try_reshape(walked)
-        output = place if place and place.channel_stride == 1 else View.new(walked, home.dtype)
+        destination = epilogue.views[0]
+        place = destination.try_reshape(walked)
+        output = place if place and place.channel_stride == 1 else View.new(walked, destination.dtype)
         views = [output, *(reshaped(context, view, walked) for view in epilogue.views[1:])]
         count = outer * len(rows.indices)
         plan = walk(context, epilogue._replace(views=views), own_columns=np.zeros((count, 0), np.int64), keep_rows=True)
@@ -86,6 +86,6 @@ def _pass(
         cycles = count * (size + width * max(channels, 16)) * across.indices.shape[1] / context.target.lanes
         context.emit(Interpolate(plan.expression, planar), fields, count, cycles)
         if output is not place:
-            copy(context, output.reshape(home.shape), home)
+            copy(context, output.reshape(destination.shape), destination)
 
     return result(F32, emit), shape

@@ -24,11 +24,11 @@ _SHORTEST_BLOCK = 16
 def _select(context: Context, kernel: Selection, scores: View, chosen: View, own: Fields) -> None:
     """The scores are [rows, count], and `chosen` is dense, with as many rows."""
     (rows, count), most = scores.shape, chosen.shape[-1]
-    plane_step = most + context.target.lanes if kernel.boxes else 0
-    heap, planes = context.scratch((count + 1, np.int64), (4 * plane_step, F32))
+    plane_stride = most + context.target.lanes if kernel.boxes else 0
+    heap, planes = context.scratch((count + 1, np.int64), (4 * plane_stride, F32))
     fields = {
-        **{"scores": scores, "row_step": scores.strides[0], "step": scores.strides[1], "count": count},
-        **{"chosen": chosen, "most": most, "heap": heap, "planes": planes, "plane_step": plane_step},
+        **{"scores": scores, "row_stride": scores.strides[0], "stride": scores.strides[1], "count": count},
+        **{"chosen": chosen, "most": most, "heap": heap, "planes": planes, "plane_stride": plane_stride},
         **own,
     }
     context.emit(kernel, fields, rows, 10 * scores.size)
@@ -97,7 +97,7 @@ def detection_post_process(context: Context, op: DetectionPostProcess, layer: La
         score = Term("load", F32, source=scores)
         best = score.apply("isnan", dtype=bool).apply("where", literal(-np.inf, F32), score, dtype=F32).fold("max")
         fold_rows(context, best, rivalry, scores.shape)
-    decoding = {"boxes": boxes, "box_step": boxes.shape[-1], "anchors": anchors, "scales": np.array(op.scales, F32)}
+    decoding = {"boxes": boxes, "box_stride": boxes.shape[-1], "anchors": anchors, "scales": np.array(op.scales, F32)}
     thresholds = {"least": np.array([op.score_threshold], F32), "most_overlap": np.array([op.iou_threshold], F32)}
     columns = rivalry.along(0, 0).transpose((1, 0))
     most_kept = min(op.detections_per_class if op.use_regular_nms else count, op.max_detections, count)
@@ -108,13 +108,13 @@ def detection_post_process(context: Context, op: DetectionPostProcess, layer: La
         copy(context, View.of(np.zeros((), F32)), output)
     fields = {
         **decoding,
-        **{"scores": scores, "score_step": scores.strides[1], "classes": op.num_classes},
-        **{"rivalry": rivalry, "rivalry_step": rivalry.strides[1], "columns": rivalry.shape[2]},
+        **{"scores": scores, "score_stride": scores.strides[1], "classes": op.num_classes},
+        **{"rivalry": rivalry, "rivalry_stride": rivalry.strides[1], "columns": rivalry.shape[2]},
         **{"survivors": kept, "most_kept": most_kept, "most_merged": op.max_detections},
         **{"out_corners": corners, "out_labels": labels, "out_scores": confidences, "found": found},
         "merged": context.scratch((2 * op.max_detections + 2, np.int64))[0],
         "best_labels": int(not op.use_regular_nms),
-        "row_step": 1 if op.use_regular_nms else op.max_classes_per_detection,
+        "row_stride": 1 if op.use_regular_nms else op.max_classes_per_detection,
         "labels_each": 1 if op.use_regular_nms else min(op.max_classes_per_detection, op.num_classes),
     }
     context.emit(Detections(), fields, 1, 10 * kept.size)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet.backends.neon.kernels.winograd import POINTS, WinogradInput, WinogradOutput, weights_transform
-from armlet.backends.neon.lowering.context import DOUBT, Context, Fixed, Rows
+from armlet.backends.neon.lowering.context import FALL_BACK, Context, Fixed, Rows
 from armlet.backends.neon.lowering.terms import F32, Epilogue, flatten, result
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.lowering.walk import walk
@@ -42,7 +42,7 @@ def best_side(context: Context, axes: Sequence[WindowAxis], weights: np.ndarray)
 def emit_winograd(
     context: Context, epilogue: Epilogue, x: View, axes: Sequence[WindowAxis], weights: np.ndarray, side: int
 ) -> None:
-    """The steps raise `DOUBT` if they meet a number that is not finite. The epilogue must add the bias."""
+    """The steps raise `FALL_BACK` if they meet a number that is not finite. The epilogue must add the bias."""
     output, batch, depth, filters = epilogue.views[0], x.shape[0], x.shape[-1], len(weights)
     rows, tiles = (-(-axis.output // side) for axis in axes)
     tiled = [axis._replace(window=side + 2, stride=side, output=n) for axis, n in zip(axes, (rows, tiles), strict=True)]
@@ -59,7 +59,7 @@ def emit_winograd(
         plane = (-(-strip * tiles * channels // 16) | 1) * 16
         whole = View.new((strips, cells, plane), F32)
         used = whole.along(2, slice(strip * tiles * channels)).reshape((strips, cells, strip * tiles, channels))
-        sizes = {"plane": context.size(plane), "strip_step": cells * plane, "channels": Fixed(channels)}
+        sizes = {"plane": context.size(plane), "strip_stride": cells * plane, "channels": Fixed(channels)}
         return whole, used, {**sizes, "strip": strip, "rows": rows, "tiles": tiles}
 
     def by_strip(tasks: int, written: View, read: View, needs: np.ndarray | None = None) -> Rows:
@@ -69,7 +69,7 @@ def emit_winograd(
     (before, inputs, before_fields), (after, products, after_fields) = buffer(depth), buffer(filters)
     firsts = np.arange(0, batch * rows, strip)
     needs = ((firsts * side + firsts // rows * 2)[:, None] + [0, strip * side + 2]) * x.strides[1] * F32.itemsize
-    fields = {**before_fields, "x": x, "x_step": context.size(x.strides[1]), "y": before}
+    fields = {**before_fields, "x": x, "x_stride": context.size(x.strides[1]), "y": before}
     cost = 3 / context.target.lanes
     context.emit(
         WinogradInput(side), fields, batch * rows, before.size * cost, 1, by_strip(batch * rows, before, x, needs)
@@ -85,8 +85,8 @@ def emit_winograd(
 
     own_columns = np.zeros((batch * axes[0].output, 0), np.int64)
     plan = walk(context, epilogue, own_columns=own_columns, keep_rows=True, known_channels=True)
-    fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "doubt": DOUBT}
+    fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "fall_back": FALL_BACK}
     whole = not context.any_size and all(axis.output % side == 0 for axis in axes)
     kernel = WinogradOutput(side, plan.expression, whole)
-    # The strips of the output differ in size, but nothing chains after them: the steps in doubt write there too.
+    # The strips of the output differ in size, but nothing chains after them: the fallback steps write there too.
     context.emit(kernel, fields, batch * rows, after.size * cost, 1, by_strip(batch * rows, output, after))

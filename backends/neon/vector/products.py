@@ -20,7 +20,7 @@ class Arithmetic(NamedTuple):
     is_matrix: bool = False
     is_paired: bool = False
     """Two lanes share each channel and its group, for channel counts that would leave half a wide vector empty."""
-    in_halves: bool = False
+    sums_in_int16: bool = False
     """Each half of a vector of weights holds half of every channel's group."""
 
     def lanes(self, target: Target) -> int:
@@ -37,7 +37,7 @@ def plain(dtype: str) -> Arithmetic:
 
 def of_bytes(target: Target) -> Arithmetic:
     """sdot or vpdpbusd. Baseline Neon adds two products in 16 bits first, which they fit if no weight is -128."""
-    return Arithmetic(target.dot_input, "int8", "int32", 4, in_halves=not target.dot)
+    return Arithmetic(target.dot_input, "int8", "int32", 4, sums_in_int16=not target.dot)
 
 
 def of_byte_matrices() -> Arithmetic:
@@ -45,7 +45,7 @@ def of_byte_matrices() -> Arithmetic:
     return Arithmetic("int8", "int8", "int32", 8, is_matrix=True)
 
 
-def of_halves(target: Target) -> Arithmetic:
+def of_int16(target: Target) -> Arithmetic:
     """smlal or pmaddwd. Neither saturates, whatever the weights."""
     return Arithmetic("int16", "int16", "int32", 2 if target.family == "x86" else 1)
 
@@ -101,7 +101,7 @@ def outer_products(
             held = [(x + group).load(per_load, per_load if left == 3 and arithmetic.group > 1 else left) for x in words]
         loaded = load_weights(arithmetic, place, vectors)
         for i, row in enumerate(tile):
-            if arithmetic.in_halves:
+            if arithmetic.sums_in_int16:
                 x = shuffle(held[i].bits_as(I16), [2 * (group % per_load) + lane // 4 for lane in range(8)])
             elif per_load > 1:
                 x = shuffle(held[i], [group % per_load] * lanes)
@@ -112,7 +112,7 @@ def outer_products(
             row[:] = [
                 multiply_add(total, x.bits_as(arithmetic.inputs), w) for total, w in zip(row, loaded, strict=True)
             ]
-            if arithmetic.in_halves:
+            if arithmetic.sums_in_int16:
                 keep_order(row)
         if (group + 1) % per_load == 0:
             keep_order([total for row in tile for total in row])

@@ -46,8 +46,8 @@ def encode(steps: Value, zero_point: Value | None, dtype: np.dtype, bounded: boo
         return _saturate(words if zero_point is None else words + zero_point.to(I32), dtype)
     if family == "x86":
         return resize(join([_pack_x86(four, zero_point, dtype) for four in _fours(words)]), steps.lanes)
-    halves = _saturate(words, I16)
-    return _saturate(halves if zero_point is None else intrinsic("sadd.sat", halves, zero_point.to(I16)), dtype)
+    shorts = _saturate(words, I16)
+    return _saturate(shorts if zero_point is None else intrinsic("sadd.sat", shorts, zero_point.to(I16)), dtype)
 
 
 def _saturate(x: Value, dtype: np.dtype) -> Value:
@@ -77,10 +77,10 @@ def _x86(name: str, a: Value, b: Value, dtype: np.dtype) -> Value:
 
 def _pack_x86(words: list[Value], zero_point: Value | None, dtype: np.dtype) -> Value:
     """Up to four registers of int32 as one of bytes."""
-    halves = [_x86("packssdw", pair[0], pair[-1], I16) for pair in (words[:2], words[2:]) if pair]
+    shorts = [_x86("packssdw", pair[0], pair[-1], I16) for pair in (words[:2], words[2:]) if pair]
     if zero_point is not None:
-        halves = [intrinsic("sadd.sat", half, zero_point.to(I16)) for half in halves]
-    packed = _x86("packuswb" if dtype == U8 else "packsswb", halves[0], halves[-1], dtype).bits_as(I32)
+        shorts = [intrinsic("sadd.sat", short, zero_point.to(I16)) for short in shorts]
+    packed = _x86("packuswb" if dtype == U8 else "packsswb", shorts[0], shorts[-1], dtype).bits_as(I32)
     # The packs work within 128-bit blocks, so each block holds four bytes of each register.
     blocks = packed.lanes // 4
     return shuffle(packed, [4 * block + register for register in range(4) for block in range(blocks)]).bits_as(dtype)
