@@ -27,6 +27,8 @@ class Progress:
     """The network's tensors that are still needed, counted through its inputs and then each layer's outputs."""
     infos: dict[str, TensorInfo]
     answers: list[list[str | Tensor]] = field(default_factory=list)
+    unrounded: tuple[int, ...] = ()
+    """Which of `live` are float16 tensors that are held as float32, since their rounding is deferred."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -33,6 +33,7 @@ def trace(network: Graph, progress: Progress, limits: Limits) -> Trace:
 
     sources = _numbered(network, progress.position)
     traced = {sources[number]: restored(entry) for number, entry in progress.live.items()}
+    traced |= {sources[number]: net.deferred(traced[sources[number]]) for number in progress.unrounded}
     answers = [[restored(entry) for entry in answer] for answer in progress.answers]
     refusals: list[tuple[str, str, str]] = []
     unknown: set[Tensor] = set()
@@ -106,8 +107,10 @@ def _pause(
         return keep(tensor) if tensor.value is None else tensor
 
     needed = {*network.outputs.values(), *(x for layer in network.layers[position:] for x in layer.inputs)}
-    live = {i: saved(traced[x]) for i, x in enumerate(_numbered(network, position)) if x in needed and x in traced}
-    progress = Progress(position, live, infos, [[saved(x) for x in answer] for answer in answers])
+    kept = {i: traced[x] for i, x in enumerate(_numbered(network, position)) if x in needed and x in traced}
+    live = {i: saved(net.unrounded.get(x, x)) for i, x in kept.items()}
+    unrounded = tuple(i for i, x in kept.items() if x in net.unrounded)
+    progress = Progress(position, live, infos, [[saved(x) for x in answer] for answer in answers], unrounded)
     subjects = [x for x in question.inputs if x.value is None] if isinstance(question, Layer) else [question]
     pause = Pause(question, tuple(map(keep, subjects)), progress)
     return Trace(_trimmed(net), pause)

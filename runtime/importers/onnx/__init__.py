@@ -39,6 +39,7 @@ def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> Tenso
     """Add the layers that one node stands for. `op.version` is the opset of the node's domain."""
     if reason := refusal(op.operator, op.version, op.attributes):
         raise UnsupportedError(reason)
+    net.defers_rounding = True  # models converted to float16 rely on ONNX Runtime passing float32 between their nodes
     with malformed("the node"), np.errstate(all="ignore"):
         converter = find_converter(op.operator, op.version)
         if converter is None:

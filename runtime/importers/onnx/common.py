@@ -83,7 +83,7 @@ def channels_first(net: Tracer, x: Tensor) -> Tensor:
 
 
 def widened(net: Tracer, x: Tensor) -> Tensor:
-    """float16 as float32, for a computation of several steps that is rounded once."""
+    """float16 as float32."""
     return net.cast(x, np.float32) if x.dtype == np.float16 else x
 
 

@@ -94,17 +94,15 @@ def is_inf(net: Tracer, x: Tensor, *, detect_negative: int = 1, detect_positive:
 @converts("Expm1")
 def expm1(net: Tracer, x: Tensor) -> Tensor:
     """tanh(x / 2) * (exp(x) + 1) keeps the digits that exp(x) - 1 loses near zero."""
-    wide = widened(net, x)
-    return net.cast(net.mul(net.tanh(net.mul(wide, 0.5)), net.add(net.elementwise("exp", wide), 1.0)), x.dtype)
+    return net.mul(net.tanh(net.mul(x, 0.5)), net.add(net.elementwise("exp", x), 1.0))
 
 
 @converts("Log1p")
 def log1p(net: Tracer, x: Tensor) -> Tensor:
     """Near zero, 2 * atanh(x / (x + 2)) keeps the digits that log(1 + x) loses."""
-    wide = widened(net, x)
-    near = net.mul(net.elementwise("atanh", net.div(wide, net.add(wide, 2.0))), 2.0)
-    is_near = net.elementwise("less", net.elementwise("abs", wide), 0.5)
-    return net.cast(net.where(is_near, near, net.elementwise("log", net.add(wide, 1.0))), x.dtype)
+    near = net.mul(net.elementwise("atanh", net.div(x, net.add(x, 2.0))), 2.0)
+    is_near = net.elementwise("less", net.elementwise("abs", x), 0.5)
+    return net.where(is_near, near, net.elementwise("log", net.add(x, 1.0)))
 
 
 @converts("LeakyRelu")
@@ -124,9 +122,18 @@ def selu(net: Tracer, x: Tensor, *, alpha: float = 1.6732631921768188, gamma: fl
 
 @converts("Celu")
 def celu(net: Tracer, x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    wide = widened(net, x)
-    below = net.mul(expm1(net, net.div(wide, alpha)), alpha)
-    return net.cast(net.where(net.elementwise("less", wide, 0.0), below, wide), x.dtype)
+    below = net.mul(expm1(net, net.div(x, alpha)), alpha)
+    return net.where(net.elementwise("less", x, 0.0), below, x)
+
+
+@converts("Shrink", since=9)
+def shrink(net: Tracer, x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    """The standard's function casts both numbers to the type of x, where an integer loses their sign or fraction."""
+    real = x if x.info.is_real else net.cast(x, np.promote_types(x.dtype, np.float32))
+    whole = x.dtype.itemsize == 8 and 0 <= bias < 2**63 and bias == int(bias)  # float64 would round large integers
+    values = x if whole else real
+    above = net.where(net.elementwise("greater", real, lambd), net.sub(values, bias), 0)
+    return net.cast(net.where(net.elementwise("less", real, -lambd), net.add(values, bias), above), x.dtype)
 
 
 @converts("HardSigmoid")
@@ -159,6 +166,9 @@ def clip_before_11(
 @converts("Clip", since=11)
 def clip(net: Tracer, x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     """A bound that is left out is the type's last finite value, so no infinity passes."""
+    if x in net.unrounded:  # its last finite value is float32's
+        bounds = (bound and widened(net, bound) for bound in (low, high))
+        return net.cast(clip(net, widened(net, x), *bounds), x.dtype)
     limits = np.finfo(x.dtype) if x.info.is_real else np.iinfo(x.dtype)
     low, high = low or net.constant(limits.min, x.dtype), high or net.constant(limits.max, x.dtype)
     if low.value is not None and high.value is not None:
@@ -169,12 +179,12 @@ def clip(net: Tracer, x: Tensor, low: Tensor | None = None, high: Tensor | None 
 @converts("Cast", since=6)
 def cast(net: Tracer, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` apply only to 8-bit float outputs, which are refused."""
-    return net.cast(x, element_type(to))
+    return net.rounded(x, element_type(to))
 
 
 @converts("CastLike")
 def cast_like(net: Tracer, x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return net.cast(x, like.dtype)
+    return net.rounded(x, like.dtype)
 
 
 @converts("BitCast")

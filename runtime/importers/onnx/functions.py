@@ -19,7 +19,7 @@ from armlet.importers.onnx.tensors import Weights
 
 
 def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[Tensor]:
-    """A function of float16 tensors runs in float32, so that it is rounded once, like any other layer."""
+    """A function of float16 tensors runs in float32, since the casts in its body would round its constants."""
     if {x.dtype.name for x in inputs if x and x.info.is_real} == {"float16"}:
         outputs = expand(net, op, [x and widened(net, x) for x in inputs])
         return [net.cast(y, np.float16) if y.info.is_real else y for y in outputs]

@@ -13,7 +13,7 @@ from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import broadcast_shapes
-from armlet.importers.onnx.common import positions, scaled, widened
+from armlet.importers.onnx.common import positions, scaled
 from armlet.importers.onnx.table import converts
 
 
@@ -35,13 +35,6 @@ def matmul(net: Tracer, a: Tensor, b: Tensor) -> Tensor:
     return as_matrices(net, a, b, net.matmul)
 
 
-def scaled_product(net: Tracer, a: Tensor, b: Tensor, alpha: float) -> Tensor:
-    """float16 is rounded after the scaling, which is often there to bring the product back into range."""
-    if alpha == 1:
-        return matmul(net, a, b)
-    return net.cast(scaled(net, matmul(net, widened(net, a), widened(net, b)), alpha), a.dtype)
-
-
 @converts("Gemm")
 def gemm(
     net: Tracer,
@@ -59,7 +52,7 @@ def gemm(
     bias = scaled(net, c, beta) if c and beta else None
     if bias and alpha == 1 and a.rank > 1 and a.info.is_real and bias.shape in (b.shape[1:], (1, b.shape[1])):
         return net.matmul(a, b, net.reshape(bias, b.shape[1:]))
-    y = scaled_product(net, a, b, alpha)
+    y = scaled(net, matmul(net, a, b), alpha)
     if bias is None:
         return y
     expect(broadcast_shapes(bias.shape, y.shape) == y.shape, f"a C that broadcasts to {y.info}", bias.info)

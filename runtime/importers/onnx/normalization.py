@@ -11,7 +11,7 @@ from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import normalize_axis
-from armlet.importers.onnx.common import channels_first, channels_last, choose, element_type, widened
+from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, element_type
 from armlet.importers.onnx.table import converts
 
 
@@ -111,7 +111,7 @@ def batch_normalization(
 ) -> list[Tensor]:
     running = []
     if training_mode:
-        current = [net.reshape(m, mean.shape) for m in _moments(net, widened(net, x), [0, *range(2, x.rank)])]
+        current = [net.reshape(m, mean.shape) for m in _moments(net, x, [0, *range(2, x.rank)])]
         for old, new in zip((mean, variance), current, strict=True):
             running.append(net.add(net.mul(old, momentum), net.cast(net.mul(new, 1 - momentum), old.dtype)))
         mean, variance = current
@@ -141,6 +141,13 @@ def batch_normalization_before_14(
     return batch_normalization(net, x, scale, bias, mean, variance, epsilon=epsilon)
 
 
+@converts("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(net: Tracer, x: Tensor, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    """The standard's function takes the squared mean from the mean square, which loses a small variance."""
+    mean, variance = _moments(net, x, list(axes))
+    return net.div(net.sub(x, mean), net.add(net.elementwise("sqrt", variance), float(epsilon)))
+
+
 @converts("LRN")
 def local_response_normalization(
     net: Tracer, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
@@ -150,7 +157,6 @@ def local_response_normalization(
 
 @converts("LpNormalization")
 def lp_normalization(net: Tracer, x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
-    wide = widened(net, x)
-    norm = net.reduce("sum", net.elementwise(choose("p", p, {1: "abs", 2: "square"}), wide), [axis], keep_dims=True)
+    norm = net.reduce("sum", net.elementwise(choose("p", p, {1: "abs", 2: "square"}), x), [axis], keep_dims=True)
     norm = net.elementwise("sqrt", norm) if p == 2 else norm
-    return net.cast(net.where(net.elementwise("equal", norm, 0.0), 0.0, net.div(wide, norm)), x.dtype)
+    return net.where(net.elementwise("equal", norm, 0.0), 0.0, net.div(x, norm))

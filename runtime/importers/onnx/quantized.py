@@ -78,10 +78,10 @@ class Coding(NamedTuple):
         """The stored values for real numbers. The division by the scale is rounded to `precision`."""
         expect(dtype.kind in "iu", "an integer type to quantise to", dtype)
         precision = precision or np.dtype(np.float32)
-        x = net.cast(x, precision)
+        x = net.rounded(x, precision)
         if precision == np.float32 and (quantization := self.quantization(dtype, x.rank)):
             return net.reinterpret(net.quantize(x, dtype, quantization), None)
-        steps = net.div(x, self.spread(net, net.cast(self.scale, precision), x))
+        steps = net.rounded(net.div(x, self.spread(net, net.rounded(self.scale, precision), x)), precision)
         steps = net.elementwise("round", net.cast(steps, np.promote_types(precision, np.float32)))
         if self.zero_point:
             steps = net.add(steps, self.spread(net, net.cast(self.zero_point, steps.dtype), x))

@@ -11,19 +11,19 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.graph import Tensor
 from armlet.graph.tensor import normalize_axis
-from armlet.importers.onnx.common import Ints, input_or_attribute, matrix, positions, scalar, widened
+from armlet.importers.onnx.common import Ints, input_or_attribute, matrix, positions, scalar
 from armlet.importers.onnx.table import converts
 
 Reduction = Callable[[Tracer, Tensor, Ints, bool], Tensor]
 
 
 def _real(net: Tracer, x: Tensor) -> Tensor:
-    return widened(net, x) if x.info.is_real else net.cast(x, np.float64)
+    return x if x.info.is_real else net.cast(x, np.float64)
 
 
 def _reduction(function: str, before: str = "", after: str = "") -> Reduction:
     def reduce(net: Tracer, x: Tensor, axes: Ints, keep_dims: bool) -> Tensor:
-        y = _real(net, x) if after else widened(net, x) if before else x
+        y = _real(net, x) if after else x
         y = net.elementwise(before, y) if before else y
         y = net.reduce(function, y, axes, keep_dims) if axes else y
         return net.cast(net.elementwise(after, y) if after else y, x.dtype)
@@ -126,10 +126,10 @@ def cumprod(net: Tracer, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse
         ones = (0, distance) if reverse else (distance, 0)
         return net.pad(kept, [ones if i == along else (0, 0) for i in range(x.rank)], value=1)
 
-    y = widened(net, shifted(x, 1) if exclusive and extent else x)
+    y = shifted(x, 1) if exclusive and extent else x
     for step in range(max(extent - 1, 0).bit_length()):
         y = net.mul(y, shifted(y, 1 << step))
-    return net.cast(y, x.dtype)
+    return y
 
 
 @converts("TopK")

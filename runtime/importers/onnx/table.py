@@ -26,11 +26,14 @@ EXPANDED = frozenset(
     {
         *("AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "GeGLU"),
         *("GroupedMatMul", "HammingWindow", "HannWindow", "LinearAttention", "LogCumSumExp"),
-        *("MeanVarianceNormalization", "Mish", "NegativeLogLikelihoodLoss", "Pack", "RotaryEmbedding", "Shrink"),
+        *("Mish", "NegativeLogLikelihoodLoss", "Pack", "RotaryEmbedding"),
         *("SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu", "Unpack"),
     }
 )
-"""Operators that run as the functions that the standard defines them by."""
+"""Operators that run as the functions that the standard defines them by.
+
+A body works in its input's type, so an operator that does arithmetic on integers needs a converter instead.
+"""
 
 _ATTRIBUTE_TYPES: dict[str, tuple[str, Any, Any]] = {
     "int": ("an integer", int, None),

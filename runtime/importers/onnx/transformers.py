@@ -12,8 +12,8 @@ from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import normalize_axis
-from armlet.importers.onnx.common import Ints, one_of, positions, scaled, widened
-from armlet.importers.onnx.linear import matmul, scaled_product
+from armlet.importers.onnx.common import Ints, one_of, positions, scaled
+from armlet.importers.onnx.linear import matmul
 from armlet.importers.onnx.microsoft import matmul_integer_to_float
 from armlet.importers.onnx.normalization import statistics
 from armlet.importers.onnx.quantized import Coding, real
@@ -134,10 +134,10 @@ def skip_layer_normalization(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
-    total = functools.reduce(net.add, [widened(net, term) for term in (x, bias, skip) if term])
-    y = net.layer(ops.LayerNorm(epsilon), total, *(widened(net, term) for term in (gamma, beta) if term))
+    total = functools.reduce(net.add, filter(None, (bias, skip)), x)
+    y = net.layer(ops.LayerNorm(epsilon), total, *filter(None, (gamma, beta)))
     moments = statistics(net, total, total.rank - 1, epsilon, np.dtype(np.float32))
-    return [net.cast(y, x.dtype), *moments, net.cast(total, x.dtype)]
+    return [y, *moments, total]
 
 
 @converts("com.microsoft.FusedMatMul")
@@ -156,7 +156,7 @@ def fused_matmul(
         x = net.move_axis(x, 0, -2) if rows_first else x
         return net.move_axis(x, -1, -2) if swap and x.rank > 1 else x
 
-    return scaled_product(net, operand(a, transA, transBatchA), operand(b, transB, transBatchB), alpha)
+    return scaled(net, matmul(net, operand(a, transA, transBatchA), operand(b, transB, transBatchB)), alpha)
 
 
 def _visible(net: Tracer, mask: Tensor, batch: int, queries: int, keys: int) -> Tensor:
@@ -199,18 +199,16 @@ def _attend(
     if past:
         key, value = (net.concat([net.index(past, i), new], 2) for i, new in enumerate((key, value)))
     keys = key.shape[2]
-    # In float16, the scores would overflow before they are scaled, and the mask's penalty would swamp them.
-    scores = net.matmul(widened(net, query), net.move_axis(widened(net, key), -1, -2))
+    scores = net.matmul(query, net.move_axis(key, -1, -2))
     scores = net.mul(scores, scale or 1 / math.sqrt(key.shape[3]))
-    scores = net.add(scores, widened(net, score_bias)) if score_bias else scores
+    scores = net.add(scores, score_bias) if score_bias else scores
     if mask and mask.shape not in ((1, 1), (batch, 1)):  # one flag for all keys leaves the softmax as it is
         penalty = net.where(_visible(net, mask, batch, length, keys), net.constant(0, scores.dtype), masked_score)
         scores = net.add(scores, penalty)
     if causal == 1:
         earlier = net.elementwise("less_equal", positions(net, keys), positions(net, length, 0, 2) + keys - length)
-        scores = net.where(earlier, scores, float(np.finfo(scores.dtype).min))  # finite, so that no row is all NaN
-    weights = net.cast(net.softmax(scores), value.dtype)
-    y = net.flatten(net.transpose(net.matmul(weights, value), (0, 2, 1, 3)), 2)
+        scores = net.where(earlier, scores, float(np.finfo(np.float32).min))  # finite, so that no row is all NaN
+    y = net.flatten(net.transpose(net.matmul(net.softmax(scores), value), (0, 2, 1, 3)), 2)
     return [y, net.stack([key, value])] if len(net.like) > 1 else [y]
 
 

@@ -66,6 +66,9 @@ OPSET_DIFFERENCES = [
     case("Mish", X, opset=18),
 ]
 GAPS = [
+    *(case("Shrink", np.array([0, 3, 10, 100], kind), lambd=5.0, bias=2.0) for kind in ("u1", "u2", "u4", "u8")),
+    *(case("Shrink", np.arange(-9, 9, dtype=kind), lambd=2.5, bias=1.5) for kind in ("i1", "i4", "i8", "f2", "f8")),
+    case("Shrink", np.int8([-128, 0, 127]), lambd=200.0),
     case("Pow", X, np.int64(2)),
     case("Pow", i64(2, 3, -4), Fed(f32(0.5, 2, 3))),
     case("Div", i64(7, -7), i64(-2, 2)),
@@ -229,6 +232,27 @@ def test_converters_have_the_attributes_defaults_and_inputs_of_the_standard():
                 mismatches.add((schema.name, formal.name))
         assert len(inputs) >= len(schema.inputs), schema.name
     assert mismatches == {("GridSample", "mode")}  # opset 16 calls the same mode "bilinear"
+
+
+def test_shrink_keeps_every_digit_of_a_large_integer():
+    assert run(*single("Shrink", Fed(i64(BIGGEST, -BIGGEST)), bias=1.0))[0].tolist() == [BIGGEST - 1, 1 - BIGGEST]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_mean_variance_normalization_far_from_zero(dtype):
+    x = (X + 3000).astype(dtype)
+    centred = x - x.mean((0, 2, 3), float, keepdims=True)
+    (y,) = run(*single("MeanVarianceNormalization", Fed(x)))
+    np.testing.assert_allclose(y, centred / centred.std((0, 2, 3), keepdims=True), atol=2e-3)
+
+
+def test_no_function_body_does_arithmetic_on_integers():
+    on_integers = set()
+    for schema in onnx.defs.get_all_schemas_with_history():
+        if schema.name in EXPANDED and any("int" in kind for kind in schema.inputs[0].types):
+            on_integers.add(schema.name)
+    # These only move values or bits, or take a size.
+    assert on_integers == {"BlackmanWindow", "CenterCropPad", "HammingWindow", "HannWindow", "Pack", "Unpack"}
 
 
 def test_expanded_operators_are_functions_in_every_opset():

@@ -72,7 +72,7 @@ def test_a_registered_operator_runs(monkeypatch):
         (single("Cast", Fed(X), to=onnx.TensorProto.STRING), UnsupportedError, "string"),
         (single("Concat", Fed(X)), ModelError, r"'y0' \(Concat\).*the attribute 'axis'"),
         (single("Elu", Fed(X), alpha="one"), ModelError, "'alpha' to be a number, got 'one'"),
-        (single("Shrink", Fed(X), bias="one"), ModelError, "'bias' to be of type FLOAT, got STRING"),
+        (single("ThresholdedRelu", Fed(X), alpha="one"), ModelError, "'alpha' to be of type FLOAT, got STRING"),
         (single("Add", Fed(X)), ModelError, "input 1"),
         (single("Relu", Fed(X), X), ModelError, "at most 1 inputs"),
         (single("Relu", Fed(X), outputs=2), ModelError, "at most 1 outputs"),
