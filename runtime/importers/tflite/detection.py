@@ -8,7 +8,7 @@ from armlet.importers.tflite.table import converts, integer
 
 
 # Converters copy every attribute of TensorFlow's node into the options, and LiteRT reads only those that it knows.
-@converts("TFLite_Detection_PostProcess", ignores="*", gives=("float32",) * 4)
+@converts("TFLite_Detection_PostProcess", ignores="*", gives="float32")
 def detection_post_process(
     net: Tracer,
     boxes: Tensor,

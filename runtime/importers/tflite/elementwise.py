@@ -97,7 +97,7 @@ family(_unary, _same_names("ABS CEIL COS FLOOR HARD_SWISH NEG RELU ROUND SIGN SI
 family(_unary, {"LOGICAL_NOT": "not"})
 family(_curve, _same_names("EXP LOG RSQRT TANH") | {"LOGISTIC": "sigmoid"})
 family(_bounded, {"RELU6": (0.0, 6.0), "RELU_N1_TO_1": (-1.0, 1.0), "RELU_0_TO_1": (0.0, 1.0)})
-family(_comparison, _same_names("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"), gives=("bool",))
+family(_comparison, _same_names("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL"), gives="bool")
 family(_binary, _same_names("ATAN2 POW PRELU SQUARED_DIFFERENCE"))
 family(_binary, {"FLOOR_MOD": "mod", "LOGICAL_AND": "and", "LOGICAL_OR": "or"})
 family(_extreme, _same_names("MAXIMUM MINIMUM STABLEHLO_MAXIMUM STABLEHLO_MINIMUM"))
@@ -206,7 +206,7 @@ def fake_quant(net: Tracer, x: Tensor, *, min: float = 0.0, max: float = 0.0, nu
     return net.layer(ops.FakeQuantization(min, max, num_bits), x)
 
 
-@converts("BUCKETIZE", gives=("int32",))
+@converts("BUCKETIZE", gives="int32")
 def bucketize(net: Tracer, x: Tensor, *, boundaries: list[float] | None = None) -> Tensor:
     edges = net.constant(boundaries or [], np.float32)
     expect(not boundaries or list(boundaries) == sorted(boundaries), "boundaries in ascending order", "others")

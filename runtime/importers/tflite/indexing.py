@@ -8,7 +8,7 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import inverse, normalize_axes, normalize_axis
 from armlet.importers.tflite.movement import as_output
-from armlet.importers.tflite.table import converts, counting, family, integer, integers, require_rank
+from armlet.importers.tflite.table import LikeInput, converts, counting, family, integer, integers, require_rank
 from armlet.ops.base import require_indices
 
 
@@ -24,12 +24,12 @@ def _stored(net: Tracer, x: Tensor) -> Tensor:
     return net.reinterpret(x, None)
 
 
-@converts("GATHER", linear=True)
+@converts("GATHER", linear=True, gives=LikeInput(0))
 def gather(net: Tracer, x: Tensor, indices: Tensor, *, axis: int = 0, batch_dims: int = 0) -> Tensor:
     return _take(net, x, indices, axis, batch_dims + indices.rank if batch_dims < 0 else batch_dims)
 
 
-@converts("GATHER_ND", linear=True)
+@converts("GATHER_ND", linear=True, gives=LikeInput(0))
 def gather_nd(net: Tracer, x: Tensor, indices: Tensor) -> Tensor:
     return net.layer(ops.GatherND(from_end=False), x, indices)
 
@@ -67,7 +67,7 @@ def hashtable_lookup(net: Tracer, wanted: Tensor, keys: Tensor, values: Tensor) 
     return [rows, net.cast(found, np.uint8)]
 
 
-@converts("SCATTER_ND")
+@converts("SCATTER_ND", gives=LikeInput(1))
 def scatter_nd(net: Tracer, indices: Tensor, updates: Tensor, shape: Tensor) -> Tensor:
     """Updates to one place add up."""
     updates = as_output(net, updates)
@@ -75,7 +75,7 @@ def scatter_nd(net: Tracer, indices: Tensor, updates: Tensor, shape: Tensor) -> 
     return _scatter(net, "max" if updates.dtype == bool else "add", zeros, indices, updates)
 
 
-@converts("SPARSE_TO_DENSE", ignores="validate_indices")
+@converts("SPARSE_TO_DENSE", ignores="validate_indices", gives=LikeInput(2))
 def sparse_to_dense(net: Tracer, indices: Tensor, shape: Tensor, values: Tensor, default: Tensor) -> Tensor:
     require_rank(indices, "indices", 0, 1, 2)
     indices = indices if indices.rank == 2 else net.reshape(indices, (indices.info.size, 1))
@@ -108,7 +108,7 @@ def segment_sum(net: Tracer, x: Tensor, ids: Tensor) -> Tensor:
     return _scatter(net, "add", net.full((last + 1, *x.shape[1:]), 0, x.info), net.expand_dims(ids, [1]), x)
 
 
-@converts("ONE_HOT")
+@converts("ONE_HOT", gives=LikeInput(2))
 def one_hot(net: Tracer, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0) -> Tensor:
     require_indices(indices.info)
     rank, axis = indices.rank + 1, normalize_axis(axis, indices.rank + 1)
@@ -117,7 +117,7 @@ def one_hot(net: Tracer, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor
     return net.where(hot, *(net.reshape(_stored(net, x), ()) for x in (on, off)))
 
 
-@converts("WHERE", gives=("int64",))
+@converts("WHERE", gives="int64")
 def where(net: Tracer, condition: Tensor) -> Tensor:
     return net.cast(net.layer(ops.NonZero(), _stored(net, condition)), net.like[0].dtype)
 
@@ -159,14 +159,14 @@ def _diagonal(net: Tracer, rows: int, columns: int) -> Tensor:
     return net.elementwise("equal", net.expand_dims(counting(net, rows), [1]), counting(net, columns))
 
 
-@converts("MATRIX_DIAG", linear=True)
+@converts("MATRIX_DIAG", linear=True, gives=LikeInput(0))
 def matrix_diag(net: Tracer, diagonal: Tensor) -> Tensor:
     size = diagonal.shape[normalize_axis(-1, diagonal.rank)]
     zero = net.constant(as_output(net, diagonal).info.zero_point, diagonal.dtype)
     return net.where(_diagonal(net, size, size), net.expand_dims(_stored(net, diagonal), [-1]), zero)
 
 
-@converts("MATRIX_SET_DIAG", linear=True)
+@converts("MATRIX_SET_DIAG", linear=True, gives=LikeInput(0))
 def matrix_set_diag(net: Tracer, x: Tensor, diagonal: Tensor) -> Tensor:
     expect(x.rank >= 2, "an input of rank 2 or more", x.info)
     *batch, rows, columns = x.shape
@@ -176,7 +176,7 @@ def matrix_set_diag(net: Tracer, x: Tensor, diagonal: Tensor) -> Tensor:
     return net.where(_diagonal(net, rows, columns), net.expand_dims(by_row, [-1]), _stored(net, x))
 
 
-@converts("DYNAMIC_UPDATE_SLICE", linear=True)
+@converts("DYNAMIC_UPDATE_SLICE", linear=True, gives=LikeInput(0))
 def dynamic_update_slice(net: Tracer, x: Tensor, update: Tensor, start: Tensor) -> Tensor:
     """The start moves back as far as the update needs to fit. One plan serves every start."""
     fits = update.rank == x.rank and all(m <= n for m, n in zip(update.shape, x.shape, strict=True))

@@ -11,7 +11,18 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.quantization import dequantize
 from armlet.graph.tensor import Shape, broadcast_shapes, normalize_axes, normalize_axis
-from armlet.importers.tflite.table import activate, choice, converts, counting, family, integer, integers, pairs
+from armlet.importers.tflite.table import (
+    LikeInput,
+    NamedBy,
+    activate,
+    choice,
+    converts,
+    counting,
+    family,
+    integer,
+    integers,
+    pairs,
+)
 from armlet.ops.base import require_integers
 
 
@@ -22,18 +33,19 @@ def as_output(net: Tracer, x: Tensor) -> Tensor:
     return net.reinterpret(x, like.quantization if usable else None)
 
 
-@converts("DENSIFY READ_VARIABLE")
+@converts("READ_VARIABLE")
+@converts("DENSIFY", gives=LikeInput(0))
 def identity(net: Tracer, x: Tensor) -> Tensor:
     """The reader has made a sparse tensor dense, and put a variable's value in place of its handle."""
     return x
 
 
-@converts("SHAPE", ignores="out_type")
+@converts("SHAPE", ignores="out_type", gives=NamedBy("out_type"))
 def shape_of(net: Tracer, x: Tensor) -> Tensor:
     return net.layer(ops.Shape(net.like[0].dtype.name), x)
 
 
-@converts("RANK", gives=("int32",))
+@converts("RANK", gives="int32")
 def rank_of(net: Tracer, x: Tensor) -> Tensor:
     return net.layer(ops.Rank(net.like[0].dtype.name), x)
 
@@ -60,7 +72,7 @@ def squeeze(net: Tracer, x: Tensor, *, squeeze_dims: list[int] | None = None) ->
     return net.reshape(x, [n for axis, n in enumerate(x.shape) if (axis not in axes if axes else n != 1)])
 
 
-@converts("EXPAND_DIMS", linear=True)
+@converts("EXPAND_DIMS", linear=True, gives=LikeInput(0))
 def expand_dims(net: Tracer, x: Tensor, axis: Tensor) -> Tensor:
     position = normalize_axis(integer(net, axis, "the axis"), x.rank + 1)
     return net.reshape(x, (*x.shape[:position], 1, *x.shape[position:]))
@@ -93,14 +105,14 @@ def unpack(net: Tracer, x: Tensor, *, axis: int = 0) -> list[Tensor]:
     return [net.along(x, axis, index) for index in range(count)]
 
 
-@converts("SPLIT", ignores="num_splits", linear=True)
+@converts("SPLIT", ignores="num_splits", linear=True, gives=LikeInput(1))
 def split(net: Tracer, axis: Tensor, x: Tensor) -> list[Tensor]:
     along, count = normalize_axis(integer(net, axis, "the axis"), x.rank), len(net.like)
     expect(x.shape[along] % count == 0, f"an axis {along} that divides into {count}", x.info)
     return net.split(x, [x.shape[along] // count] * count, along)
 
 
-@converts("SPLIT_V", ignores="num_splits", linear=True)
+@converts("SPLIT_V", ignores="num_splits", linear=True, gives=LikeInput(0))
 def split_v(net: Tracer, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]:
     along = normalize_axis(integer(net, axis, "the axis"), x.rank)
     extents = list(integers(net, sizes, "the sizes", len(net.like)))
@@ -253,17 +265,17 @@ def broadcast_args(net: Tracer, a: Tensor, b: Tensor) -> Tensor:
     return net.constant(broadcast_shapes(integers(net, a, "a shape"), integers(net, b, "a shape")), a.dtype)
 
 
-@converts("FILL")
+@converts("FILL", gives=LikeInput(1))
 def fill(net: Tracer, shape: Tensor, value: Tensor) -> Tensor:
     return net.broadcast_to(net.reshape(value, ()), integers(net, shape, "the shape"))
 
 
-@converts("ZEROS_LIKE")
+@converts("ZEROS_LIKE", gives=LikeInput(0))
 def zeros_like(net: Tracer, x: Tensor) -> Tensor:
     return net.full(x.shape, 0, net.like[0])
 
 
-@converts("RANGE")
+@converts("RANGE", gives=LikeInput(0))
 def range_(net: Tracer, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     for x in (start, limit, delta):
         expect(x.info.size == 1 and x.dtype == start.dtype and x.dtype.kind in "if", "scalars of one type", x.info)

@@ -8,7 +8,7 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import Quantization, normalize_axis
 from armlet.importers.tflite import fixed_point
-from armlet.importers.tflite.table import converts, family, fused, integer, integers
+from armlet.importers.tflite.table import NamedBy, converts, family, fused, integer, integers
 
 
 def _reduce(function: str, net: Tracer, x: Tensor, axes: Tensor, *, keep_dims: bool = False) -> Tensor:
@@ -23,7 +23,7 @@ def _arg_extreme(function: str, net: Tracer, x: Tensor, axis: Tensor) -> Tensor:
 
 family(_reduce, {"SUM": "sum", "MEAN": "mean", "REDUCE_PROD": "prod", "REDUCE_MAX": "max", "REDUCE_MIN": "min"})
 family(_reduce, {"REDUCE_ANY": "max", "REDUCE_ALL": "min"})
-family(_arg_extreme, {"ARG_MAX": "max", "ARG_MIN": "min"}, ignores="output_type")
+family(_arg_extreme, {"ARG_MAX": "max", "ARG_MIN": "min"}, ignores="output_type", gives=NamedBy("output_type"))
 
 
 @converts("SOFTMAX")

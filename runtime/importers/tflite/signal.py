@@ -83,7 +83,7 @@ def _column_spectrum(net: Tracer, x: Tensor) -> list[Tensor]:
     return [net.move_axis(part, -1, -2) for part in (real, imaginary)]
 
 
-@converts("RFFT2D", gives=("complex64",))
+@converts("RFFT2D", gives="complex64")
 def rfft2d(net: Tracer, x: Tensor, fft_length: Tensor) -> Tensor:
     """The last two axes are first cut or padded to `fft_length`."""
     height, width = integers(net, fft_length, "fft_length", 2)

@@ -15,7 +15,6 @@ from armlet.importers.imported import Imported
 from armlet.importers.tflite import CONVERTERS, COPYING
 from armlet.importers.tflite.operators import combining_function, operator_name, operator_options, require_known
 from armlet.importers.tflite.records import NEWER_FIELDS, Parser, Record, text
-from armlet.importers.tflite.schema import NAMES
 from armlet.importers.tflite.tensors import (
     Weights,
     block_scales,
@@ -38,16 +37,6 @@ _REGION_OPTIONS = {
     "STABLEHLO_SCATTER": "update_computation_subgraph_index",
     "STABLEHLO_REDUCE_WINDOW": "body_subgraph_index",
 }
-# Whatever the file declares, these kernels give their outputs the type that an option names, or that of an input.
-_TYPE_OPTIONS = {"ARG_MAX": "output_type", "ARG_MIN": "output_type", "SHAPE": "out_type"}
-_TYPE_INPUTS = {
-    **dict.fromkeys(("DENSIFY", "DYNAMIC_UPDATE_SLICE", "EXPAND_DIMS", "GATHER", "GATHER_ND", "MATRIX_DIAG"), 0),
-    **dict.fromkeys(("MATRIX_SET_DIAG", "RANGE", "SPLIT_V", "ZEROS_LIKE"), 0),
-    **dict.fromkeys(("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"), 0),
-    **dict.fromkeys(("FILL", "SCATTER_ND", "SPLIT"), 1),
-    **dict.fromkeys(("ONE_HOT", "SPARSE_TO_DENSE"), 2),
-}
-_INDEX_TYPES = {code: name.lower() for code, name in NAMES["TensorType"].items() if name in ("INT32", "INT64")}
 _BASIC_LSTM_STATES = (1, 4)
 _INTERMEDIATES = 12  # the most that any kernel has
 
@@ -227,7 +216,6 @@ class Body:
             if self._record(index)["type"] not in copied:
                 require_computable(self._record(index))
         outputs = [self._write(index, kind == "QUANTIZE") for index in results]
-        _retype(kind, options, inputs, outputs)
         for slot, index in enumerate(sources):
             if (weights := inputs[slot]) and (blocking := blocks(self._record(index))) is not None:
                 options["block_scales"] = self._block_scales(kind, slot, weights, blocking)
@@ -252,8 +240,7 @@ class Body:
         if kind == "QUANTIZE" and inputs and inputs[0] and not inputs[0].info.is_real:
             source = self._info(sources[0], wide_quantization=True)
             options["input_quantization"] = [source.scale, source.zero_point] if source.quantization else []
-        for x, dtype in zip(outputs, converter.gives, strict=False):
-            x.info = x.info.replace(dtype=dtype, quantization=None)
+        converter.set_types(inputs, options, outputs)
         converter.check_options(options)
         basic_lstm = kind == "LSTM" and options.get("kernel_type")
         for slot in _BASIC_LSTM_STATES if basic_lstm else converter.updates:
@@ -341,12 +328,3 @@ class Body:
             inputs.append(self._current(name, tensor.info))
             self.state[name] = Tensor(tensor.info)
             outputs.append(self.state[name])
-
-
-def _retype(kind: str, options: Record, inputs: list[Tensor | None], outputs: list[Tensor]) -> None:
-    """Some quantisers went on to declare indices as uint8, for example."""
-    source = inputs[slot] if (slot := _TYPE_INPUTS.get(kind, len(inputs))) < len(inputs) else None
-    named = _INDEX_TYPES.get(options.get(_TYPE_OPTIONS[kind], -1)) if kind in _TYPE_OPTIONS else None
-    for x in outputs:
-        if named or (source and source.dtype != x.dtype):
-            x.info = x.info.replace(dtype=source.dtype if source else named, quantization=None)

@@ -19,6 +19,22 @@ ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT", "SIG
 """The schema's values, then the one that only LiteRT's own structures have."""
 _CLIPS = {"RELU_N1_TO_1": (-1.0, 1.0), "RELU6": (0.0, 6.0)}
 
+_INDEX_TYPES = {2: "int32", 4: "int64"}  # by their numbers in the schema
+
+
+@dataclass(frozen=True)
+class LikeInput:
+    position: int
+
+
+@dataclass(frozen=True)
+class NamedBy:
+    option: str
+
+
+Given = str | LikeInput | NamedBy
+"""An output's type: by its name, as that of an input, or as the type of index that an option names."""
+
 
 @dataclass(frozen=True)
 class Converter:
@@ -31,8 +47,8 @@ class Converter:
     function: Callable[..., Tensor | Sequence[Tensor]]
     ignores: tuple[str, ...] = ()
     """Options that repeat what the tensors say, or that choose among kernels with the same meaning. "*" is all."""
-    gives: tuple[str, ...] = ()
-    """The types of its outputs, where LiteRT's kernel sets them whatever the file declares."""
+    gives: Sequence[Given] | Given = ()
+    """The type of each output, or one for all, where LiteRT's kernel sets it whatever the file declares."""
     updates: tuple[int, ...] = ()
     """The inputs that are variables. Their new values follow the operator's own outputs."""
     linear: bool = False
@@ -45,6 +61,19 @@ class Converter:
     @functools.cached_property
     def options(self) -> frozenset[str]:
         return frozenset(p.name for p in self._parameters if p.kind is p.KEYWORD_ONLY)
+
+    def set_types(self, inputs: Sequence[Tensor | None], options: Mapping[str, Any], outputs: Sequence[Tensor]) -> None:
+        """Put `gives` in place of the declared types. Some quantisers declared indices as uint8, for example."""
+        gives = [self.gives] * len(outputs) if isinstance(self.gives, Given) else self.gives
+        for x, given in zip(outputs, gives, strict=False):
+            dtype: Any = given
+            if isinstance(given, NamedBy):
+                dtype = _INDEX_TYPES.get(options.get(given.option, -1))
+            elif isinstance(given, LikeInput):
+                source = inputs[given.position] if given.position < len(inputs) else None
+                dtype = source.dtype if source and source.dtype != x.dtype else None
+            if dtype is not None:
+                x.info = x.info.replace(dtype=dtype, quantization=None)
 
     def check_options(self, options: Mapping[str, Any]) -> None:
         unhandled = [key for key, value in options.items() if key not in (*self.options, *self.ignores) and value]

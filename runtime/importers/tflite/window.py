@@ -16,6 +16,7 @@ from armlet.graph.tensor import Shape, TensorInfo
 from armlet.importers.tflite import products
 from armlet.importers.tflite.table import (
     ACTIVATIONS,
+    LikeInput,
     choice,
     converts,
     family,
@@ -300,4 +301,4 @@ def _resize(
     return net.cast(net.add(y, net.mul(net.elementwise("sign", y), 0.5)), x.dtype)  # halves go away from zero
 
 
-family(_resize, {"RESIZE_BILINEAR": "linear", "RESIZE_NEAREST_NEIGHBOR": "nearest"})
+family(_resize, {"RESIZE_BILINEAR": "linear", "RESIZE_NEAREST_NEIGHBOR": "nearest"}, gives=LikeInput(0))
