@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import os
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -17,10 +18,12 @@ from numpy.typing import ArrayLike
 from armlet.errors import ArmletError
 from armlet.graph import Graph, Tensor
 from armlet.model.loader import load, read_network
+from armlet.model.model import Model
 
 Details = dict[str, Any]
 
 _INNER = "\0tensor "  # no model's own name starts so
+_VARIABLE_TENSOR = re.compile(r" \(\d+\.\d+\)\Z")  # the reader ends such a state's name with its place in the file
 
 
 class InterpreterError(ArmletError, ValueError, RuntimeError):
@@ -81,6 +84,33 @@ def _with_every_tensor(network: Graph) -> Graph:
     return replace(network, outputs=network.outputs | {f"{_INNER}{index}": x for index, x in inner.items()})
 
 
+def _resources_of(model: Model) -> dict[str, np.ndarray]:
+    return {name: x for name, x in model.get_state().items() if not _VARIABLE_TENSOR.search(name)}
+
+
+def _reset_variable_tensors(model: Model) -> None:
+    resources = _resources_of(model)
+    model.reset_state()
+    model.set_state(resources)
+
+
+class _Resources:
+    """A file's resource variables, which pass from one model to the next as sizes and signatures change.
+
+    The other states are variable tensors, such as an LSTM's. Each belongs to one subgraph at one size.
+    """
+
+    def __init__(self) -> None:
+        self.holder: Model | None = None
+        self._values: dict[str, np.ndarray] = {}
+
+    def pass_to(self, model: Model) -> None:
+        if self.holder is not None:
+            self._values |= _resources_of(self.holder)
+        model.set_state(self._values)
+        self.holder = model
+
+
 class Interpreter:
     """`model` is the `armlet.Model` underneath."""
 
@@ -122,7 +152,8 @@ class Interpreter:
         self._output_names |= {
             int(x.name[len(_INNER) :]): x.name for x in self.model.outputs if x.name not in self._outputs
         }
-        self._other_subgraphs: dict[str, Interpreter] = {}
+        self._other_subgraphs: dict[int, Interpreter] = {}
+        self._resources = _Resources()
         self._shapes = {name: tuple(self._tensors[index]["shape"]) for name, index in self._inputs.items()}
         self._sizes_seen: list[dict[str, tuple[int, ...]]] = [dict(self._shapes)]
         self._release()
@@ -145,6 +176,7 @@ class Interpreter:
             return
         if any(info.shape != self._shapes[info.name] for info in self.model.inputs):
             self._resize()
+        _reset_variable_tensors(self.model)
         self._feed = {info.name: np.zeros(info.shape, info.dtype) for info in self.model.inputs}
         self._buffers = {self._inputs[name]: array for name, array in self._feed.items()}
         self._results = {x.name: np.zeros(np.maximum(x.shape, 0).astype(int), x.dtype) for x in self.model.outputs}
@@ -178,6 +210,8 @@ class Interpreter:
         if not self._is_allocated:
             raise InterpreterError("call allocate_tensors() before invoke()")
         try:
+            if self._resources.holder is not self.model:
+                self._resources.pass_to(self.model)
             self._results = self.model.run(self._feed)
         except ArmletError as error:
             raise InterpreterError(str(error)) from error
@@ -217,8 +251,9 @@ class Interpreter:
         return InterpreterError(f"expected the index of {wanted}, got {index!r}")
 
     def reset_all_variables(self) -> None:
+        """As in LiteRT, resource variables keep their values."""
         for interpreter in (self, *self._other_subgraphs.values()):
-            interpreter.model.reset_state()
+            _reset_variable_tensors(interpreter.model)
 
     def get_input_details(self) -> list[Details]:
         return [self._details(index) for index in self._inputs.values()]
@@ -266,9 +301,11 @@ class Interpreter:
         if key is None or key not in self._signatures:
             raise InterpreterError(f"expected one of the signatures {list(self._signatures)}, got {key!r}")
         entry = self._signatures[key]
-        if entry["subgraph"] and key not in self._other_subgraphs:
-            self._other_subgraphs[key] = Interpreter(self._source, None, [self._settings], signature=key)  # type: ignore[arg-type]
-        return SignatureRunner(self._other_subgraphs.get(key, self), entry["inputs"], entry["outputs"])
+        subgraph = entry["subgraph"]
+        if subgraph and subgraph not in self._other_subgraphs:
+            other = Interpreter(self._source, None, [self._settings], signature=key)  # type: ignore[arg-type]
+            other._resources, self._other_subgraphs[subgraph] = self._resources, other
+        return SignatureRunner(self._other_subgraphs.get(subgraph, self), entry["inputs"], entry["outputs"])
 
 
 class SignatureRunner:

@@ -141,6 +141,17 @@ class Model(Locked):
     def reset_state(self, memory: ModelMemory | None = None) -> None:
         self._stream(memory).reset_state()
 
+    def get_state(self) -> Arrays:
+        """The present value of each state, by name. The arrays must not be written."""
+        return {name.removeprefix(_STATE): x for name, x in self._memory.state.items()}
+
+    def set_state(self, values: Arrays) -> None:
+        """Take over the values of those states that this model has, from another model's `get_state`."""
+        with self._memory.lock:
+            self._memory.state = {
+                name: values.get(name.removeprefix(_STATE), x) for name, x in self._memory.state.items()
+            }
+
     def close(self) -> None:
         """Finish the queued calls, and release the weights and working memory."""
         with self.lock:

@@ -67,6 +67,9 @@ class Subgraphs:
             {name: body.read(position) for name, position in outputs.items()},
             body.layers,
         )
+        if body.entry_state.keys() - self.assigned:  # another signature may set what this one only reads
+            for signature in self.model["signature_defs"]:
+                self.body(signature["subgraph_index"], ())
         for initializer in dict.fromkeys(self.initializers):
             self._initialize(initializer)
         for name, current in body.entry_state.items():
@@ -164,6 +167,7 @@ class Body:
         return info
 
     def _variable_name(self, index: int) -> str:
+        """The LiteRT drop-in tells a variable tensor from a resource variable by this ending."""
         return f"{text(self._record(index)['name'])} ({self.index}.{index})"
 
     def _input(self, index: int) -> Tensor:
