@@ -44,7 +44,7 @@ def _tflite(offset: float, corners: bool) -> Callable[[np.ndarray, _Axis], np.nd
 
 
 def _tflite_fixed_point(half_pixel: bool, corners: bool) -> Callable[[np.ndarray, _Axis], np.ndarray]:
-    """LiteRT's kernel for signed integers holds its stride in ten fractional bits, so positions drift along an axis."""
+    """LiteRT's kernel for 16-bit integers holds its stride in ten fractional bits, so positions drift along an axis."""
 
     def position(i: np.ndarray, a: _Axis) -> np.ndarray:
         inset = corners and a.output > 1

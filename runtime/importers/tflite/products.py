@@ -51,6 +51,14 @@ def is_hybrid(x: Tensor, weights: Tensor) -> bool:
     return x.dtype.kind == "f" and weights.dtype.kind in "iu"
 
 
+def takes_zero_point(weights: Tensor, asked: bool) -> bool:
+    """Whether a convolution or a matrix product quantises its float input with a zero point.
+
+    By default LiteRT leaves int8 weights to XNNPACK, which uses one whatever the file asks for.
+    """
+    return asked or weights.dtype == np.int8
+
+
 def quantize_batches(net: Tracer, x: Tensor, axes: Iterable[int], asymmetric: bool) -> Dynamic:
     """Quantise to int8, with the range that each batch has over `axes`."""
     x, zero_point = net.cast(x, np.float32), None

@@ -1,4 +1,4 @@
-"""Fourier transforms and complex numbers.
+"""Fourier and Hadamard transforms, and complex numbers.
 
 Operators work on a complex tensor's real and imaginary parts. The layers that join those into complex64 are pruned
 unless the model outputs the result, so backends see only floats.
@@ -95,3 +95,24 @@ def rfft2d(net: Tracer, x: Tensor, fft_length: Tensor) -> Tensor:
         (a, b), (c, d) = _column_spectrum(net, real), _column_spectrum(net, imaginary)
         real, imaginary = net.sub(a, d), net.add(b, c)
     return from_parts(net, real, imaginary)
+
+
+def _hadamard_matrix(size: int) -> np.ndarray:
+    """Sylvester's, scaled to be a rotation."""
+    places = np.arange(size)
+    return np.where(np.bitwise_count(places[:, None] & places) % 2, -1, 1).astype(np.float32) * size**-0.5
+
+
+@converts("aeq.hadamard_rotation", ignores="random_binary_vector")
+def hadamard_rotation(net: Tracer, x: Tensor, *, hadamard_size: int = 0) -> Tensor:
+    """ai-edge-quantizer's operator, which rotates each run of `hadamard_size` values along the last axis.
+
+    The quantiser's vector of signs is all ones, and LiteRT does not read it.
+    """
+    size = hadamard_size
+    fits = x.rank and 0 < size <= x.shape[-1] and x.shape[-1] % size == size & (size - 1) == 0
+    expect(fits and x.dtype == np.float32, f"float32 rows that divide into runs of {size}, a power of two", x.info)
+    # The matrix is the Kronecker product of two small ones, so a run that is laid out as a table takes one a side.
+    rows = 2 ** (size.bit_length() // 2)
+    tables = net.reshape(x, (x.info.size // size, rows, size // rows))
+    return net.reshape(net.matmul(_hadamard_matrix(rows), net.matmul(tables, _hadamard_matrix(size // rows))), x.shape)

@@ -98,9 +98,7 @@ def _conv(
     groups = max(x.shape[-1] // max(weights.shape[-1], 1), 1)
     strides = _spatial(rank, stride_d, stride_h, stride_w)
     dilations = _spatial(rank, dilation_d_factor, dilation_h_factor, dilation_w_factor)
-    # LiteRT quantises a float input without a zero point only for an ordinary convolution with one weight scale.
-    scales = set(weights.quantization.scales if weights.quantization else ())
-    asymmetric = kind == "depthwise" or groups > 1 or len(scales) > 1
+    asymmetric = products.takes_zero_point(weights, asked=kind == "depthwise" or groups > 1)
     op = ops.Conv(strides, padding_mode(padding), dilations, groups)
     convolve = functools.partial(_convolve, net, op, x, weights, bias, fused_activation_function, asymmetric)
     return _windowed(net, op, x, weights.shape[1:-1], weights.shape[0], convolve)
@@ -183,11 +181,12 @@ def fully_connected(
     shuffled = choice("the weights format", weights_format, (False, True))
     rows = net.reshape(x, (count, depth))
     matrix = products.transposed(net, products.unshuffled(net, weights) if shuffled else weights)
+    asymmetric = products.takes_zero_point(weights, asymmetric_quantize_inputs)
 
     def compute(like: TensorInfo) -> Tensor:
         if block_scales is not None:
             return products.blockwise_matmul(net, rows, matrix, block_scales, bias)
-        return products.matmul(net, rows, matrix, bias, asymmetric_quantize_inputs, like)
+        return products.matmul(net, rows, matrix, bias, asymmetric, like)
 
     y = fused(net, fused_activation_function, compute)
     y = net.reshape(y, (*x.shape[:-1], units)) if keep_num_dims else y
@@ -209,7 +208,7 @@ def batch_matmul(
         zero_points = [point for x in (a, b) if x.quantization for point in x.quantization.zero_points]
         expect(not any(zero_points), "zero points of 0 to go with an int32 output", f"{a.info} and {b.info}")
         return net.matmul(net.reinterpret(a, None), net.reinterpret(b, None))
-    return products.matmul(net, a, b, None, asymmetric_quantize_inputs, net.like[0])
+    return products.matmul(net, a, b, None, products.takes_zero_point(b, asymmetric_quantize_inputs), net.like[0])
 
 
 def _integer_average(net: Tracer, op: ops.Pool, x: Tensor) -> Tensor:
@@ -292,7 +291,7 @@ def _resize(
     op = ops.Resize.tflite(integers(net, size, "the size", 2), mode, align_corners, half_pixel_centers)
     if mode == "nearest":
         return net.layer(op, x)
-    fixed_point = x.dtype.kind == "i" or x.dtype == np.uint16
+    fixed_point = x.dtype.kind in "iu" and x.dtype.itemsize == 2  # LiteRT's only kernel for these drifts
     coordinates = f"tflite_fixed_point_{op.coordinates}" if fixed_point else _FLOAT32_COORDINATES[op.coordinates]
     op = dataclasses.replace(op, coordinates=coordinates)
     if x.info.is_real:

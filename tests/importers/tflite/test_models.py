@@ -22,7 +22,7 @@ def noise(model, seed):
     [
         ("mnist_lstm_f32", {"tolerance": 1e-4}),
         ("mnist_lstm_int8", {"steps": 4}),
-        ("dtln_dynrange", {"tolerance": 1e-3}),
+        ("dtln_dynrange", {"tolerance": 1e-3, "kernels": OpResolverType.AUTO}),
         ("face_detect_sparse_f16", {"tolerance": 1e-3}),
         ("selfie_seg_f16", {"tolerance": 1e-3, "kernels": OpResolverType.AUTO}),
     ],

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from ai_edge_litert.interpreter import OpResolverType
 
 import armlet
 from armlet.errors import ModelError
@@ -9,7 +10,7 @@ from tests.importers.tflite.cases.maker import VALID, Maker
 from tests.importers.tflite.cases.recurrent import integer_lstm
 from tests.importers.tflite.cases.window import strided
 from tests.importers.tflite.oracle import assert_close, assert_matches_litert, litert
-from tests.importers.tflite.writer import Input, Output, Writer, single_operator, variable
+from tests.importers.tflite.writer import Constant, Output, Writer, single_operator, variable
 
 
 def run(name, inputs, **options):
@@ -56,13 +57,20 @@ def test_a_transposed_convolution_does_not_crop_or_pad_to_a_shape_that_does_not_
 
 
 @pytest.mark.parametrize("asymmetric", [False, True])
-def test_a_dynamic_range_product_with_two_batch_axes_is_litert_s_with_one(asymmetric):
+def test_a_dynamic_range_product_with_two_batch_axes(asymmetric):
     m = Maker("float32", 0)
-    x, weights = m.x(2, 3, 4, 12), m.weights(12, 5, hybrid=True)
-    flat = Input(x.value.reshape(6, 4, 12))
-    data, feed = single_operator("BATCH_MATMUL", [flat, weights], [Output()], asymmetric_quantize_inputs=asymmetric)
-    got = run("BATCH_MATMUL", [x, weights], asymmetric_quantize_inputs=asymmetric)
-    np.testing.assert_allclose(got.reshape(6, 4, 5), litert(data)(feed)[0], atol=1e-5)
+    inputs = [m.x(2, 3, 4, 12), m.weights(12, 5, hybrid=True)]
+    data, feed = single_operator("BATCH_MATMUL", inputs, [Output()], asymmetric_quantize_inputs=asymmetric)
+    assert_matches_litert(data, [feed], kernels=OpResolverType.AUTO)
+
+
+@pytest.mark.parametrize(("name", "options"), [("FULLY_CONNECTED", {}), ("CONV_2D", strided())])
+def test_early_converters_weights_take_an_input_without_a_zero_point(name, options):
+    m = Maker("float32", 0)
+    weights = m.weights(5, *[1, 1] * (name == "CONV_2D"), 12, hybrid=True)
+    inputs = [m.x(2, 1, 1, 12), Constant(weights.value.view(np.uint8), weights.quantization), m.c(5)]
+    data, feed = single_operator(name, inputs, [Output()], **options)
+    assert_matches_litert(data, [feed], kernels=OpResolverType.AUTO)
 
 
 def test_an_lstm_with_a_coarse_cell_state_is_near_litert_s_with_a_fine_one():

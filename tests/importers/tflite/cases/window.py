@@ -1,6 +1,9 @@
 """Convolution, products, pooling and resizing."""
 
+import dataclasses
+
 import numpy as np
+from ai_edge_litert.interpreter import OpResolverType
 
 from tests.importers.tflite.cases.maker import (
     ALL,
@@ -16,6 +19,8 @@ from tests.importers.tflite.cases.maker import (
 )
 from tests.importers.tflite.writer import Constant, Input, Output
 
+BY_DEFAULT = {"kernels": OpResolverType.AUTO}  # where LiteRT as users run it is far from its reference kernels
+
 
 def weighted(x_shape, weights_shape, axis, hybrid=False, per_channel=True, bias=True, output_shape=None, **options):
     def build(m):
@@ -24,6 +29,16 @@ def weighted(x_shape, weights_shape, axis, hybrid=False, per_channel=True, bias=
         return [*inputs, *([m.bias(weights_shape[axis], x, weights)] if bias else [])], m.y(-9, 10), options
 
     return build
+
+
+def giving(shape, build):
+    """XNNPACK passes over some operators unless the file declares their output's shape."""
+
+    def declared(m):
+        inputs, output, options = build(m)
+        return inputs, dataclasses.replace(output, shape=shape), options
+
+    return declared
 
 
 def strided(h=1, w=1, padding=SAME, **options):
@@ -38,7 +53,8 @@ for label, options in {
     for operator, shape, axis in (("CONV_2D", (5, 3, 2, 4), 0), ("DEPTHWISE_CONV_2D", (1, 3, 2, 8), 3)):
         case(operator, ALL, weighted((2, 8, 7, 4), shape, axis, **options), label)
         case(operator, FLOAT, weighted((2, 8, 7, 4), shape, axis, **HYBRID, **options), f"hybrid-{label}")
-case("CONV_2D", FLOAT, weighted((2, 8, 7, 4), (5, 3, 2, 4), 0, per_channel=False, **HYBRID, **strided()), "one-scale")
+ONE_SCALE = weighted((2, 8, 7, 4), (5, 3, 2, 4), 0, per_channel=False, **HYBRID, **strided())
+case("CONV_2D", FLOAT, giving((2, 8, 7, 5), ONE_SCALE), "one-scale", **BY_DEFAULT)
 case("CONV_2D", SIGNED, weighted((1, 5, 5, 6), (4, 3, 3, 3), 0, **strided()), "grouped")
 VOLUME = {"stride_d": 2, "dilation_d_factor": 1, **strided(1, 2)}
 case("CONV_3D", FLOAT, weighted((1, 5, 4, 6, 3), (3, 2, 2, 3, 4), 4, **VOLUME, fused_activation_function=RELU))
@@ -56,12 +72,13 @@ case("FULLY_CONNECTED", SIGNED, weighted((2, 3, 12), (5, 12), 0, keep_num_dims=T
 case("FULLY_CONNECTED", BYTES, weighted((3, 12), (5, 12), 0, per_channel=False, bias=False), "no-bias")
 for asymmetric in (False, True):
     option, label = {"asymmetric_quantize_inputs": asymmetric}, "hybrid" + "-asymmetric" * asymmetric
-    case("FULLY_CONNECTED", FLOAT, weighted((3, 12), (5, 12), 0, **HYBRID, **option), label)
+    case("FULLY_CONNECTED", FLOAT, weighted((3, 12), (5, 12), 0, **HYBRID, **option), label, **BY_DEFAULT)
     case(
         "BATCH_MATMUL",
         FLOAT,
         weighted((2, 3, 12), (2, 12, 5), 2, per_channel=False, bias=False, **HYBRID, **option),
         label,
+        **BY_DEFAULT,
     )
 case("BATCH_MATMUL", SIGNED, lambda m: ([m.x(2, 1, 3, 4), m.x(3, 4, 5, low=-1, high=1)], m.y(-9, 9), {"adj_x": False}))
 case(
@@ -78,9 +95,10 @@ for label in ("", "align_corners", "half_pixel_centers"):
     options = {"align_corners": False} | ({label: True} if label else {})
     resize = lambda m, o=options: ([m.x(1, 4, 7, 3), [9, 5]], m.y(), o)  # noqa: E731
     case("RESIZE_NEAREST_NEIGHBOR", ALL, resize, label)
-    case("RESIZE_BILINEAR", ALL, resize, label)
+    case("RESIZE_BILINEAR", ALL, giving((1, 9, 5, 3), resize), label, **BY_DEFAULT)
     case("RESIZE_BILINEAR", FLOAT, lambda m, o=options: ([m.x(1, 2, 700, 1), [3, 1333]], m.y(), o), f"{label}-wide")
-    case("RESIZE_BILINEAR", SIGNED, lambda m, o=options: ([m.x(1, 4, 7, 3), [14, 19]], m.y(), o), f"{label}-awkward")
+    awkward = giving((1, 14, 300, 3), lambda m, o=options: ([m.x(1, 4, 80, 3), [14, 300]], m.y(), o))
+    case("RESIZE_BILINEAR", "int8 uint8 int16", awkward, f"{label}-awkward", **BY_DEFAULT)
 
 
 def plain(m, *shape):
@@ -141,4 +159,16 @@ for operator, build in {
     "FULLY_CONNECTED": weighted((3, 12), (5, 12), 0, **HYBRID, keep_num_dims=False),
     "CONV_2D": weighted((1, 4, 4, 3), (5, 2, 2, 3), 0, **HYBRID, **strided()),
 }.items():
-    case(operator, FLOAT, with_bias_matrix(build), "hybrid-bias-matrix")
+    case(operator, FLOAT, with_bias_matrix(build), "hybrid-bias-matrix", **BY_DEFAULT)
+
+
+def rotation(shape, size):
+    def build(m):
+        signs = m.random.choice([-1, 1], size).tolist()
+        return [m.x(*shape)], Output(shape=shape), {"hadamard_size": size, "random_binary_vector": signs}
+
+    return build
+
+
+for shape, size in (((3, 4), 1), ((1, 64), 64), ((2, 3, 96), 32)):
+    case("aeq.hadamard_rotation", FLOAT, rotation(shape, size), f"of-{size}", **BY_DEFAULT)
