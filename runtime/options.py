@@ -1,7 +1,7 @@
 """How a model is to be planned and run."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from armlet.errors import LimitError, OptionError
@@ -33,6 +33,13 @@ class Limits:
             raise LimitError(f"{what} is {amount:,}, past the limit of {allowed:,}; Limits({limit}=...) raises it")
 
 
+def _rewrites_from_environment() -> int | None:
+    given = os.environ.get("ARMLET_REWRITES", "")
+    if given and not given.isdecimal():
+        raise OptionError(f"expected ARMLET_REWRITES to be a count, got {given!r}")
+    return int(given) if given else None
+
+
 @dataclass(frozen=True)
 class Options:
     backends: tuple[str, ...] = ("neon", "ref")
@@ -48,6 +55,8 @@ class Options:
     "batch" says that they will differ only on their first axis.
     """
     limits: Limits = Limits()
+    rewrites: int | None = field(default_factory=_rewrites_from_environment)
+    """Stop optimising a graph after this many rewrites, to find the one that gives a wrong result."""
 
     def __post_init__(self) -> None:
         if not self.backends:

@@ -30,3 +30,10 @@ BUSY, RUN, DIRECT_JOB, TENSORS, INPUTS, OUTPUTS, DICT_TYPE, ARRAY_TYPE, EMPTY, N
 FIRST_RECORD = 96
 KEY, ARRAY, DESCRIPTION, RANK, SHAPE = range(0, 40, 8)
 RECORD_BYTES = 40
+
+# Python's and NumPy's own objects, from the end of the object header. `launch.direct` checks these before any use.
+OBJECT_TYPE = -8
+ARRAY_DATA, ARRAY_RANK, ARRAY_SHAPE, ARRAY_DTYPE, ARRAY_FLAGS = 0, 8, 16, 40, 48
+DTYPE_KIND = 8
+"""This word holds a type's kind, byte order and number."""
+C_CONTIGUOUS_AND_ALIGNED = 0x101

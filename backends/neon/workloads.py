@@ -13,7 +13,8 @@ from armlet.backend.interface import WorkloadFactory
 from armlet.backend.profiling import Event
 from armlet.backend.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload
 from armlet.backends.neon.detection import host
-from armlet.backends.neon.launch.job import Job, LoadedProgram, builtin_function
+from armlet.backends.neon.launch.direct import arrays_are_as_expected, builtin_function
+from armlet.backends.neon.launch.job import Job, LoadedProgram
 from armlet.backends.neon.program import Program
 from armlet.backends.neon.targets import TARGETS
 from armlet.errors import OptionError
@@ -130,6 +131,6 @@ class ProgramWorkload(Workload):
         return inputs + outputs, arrays
 
     def direct_call(self, inputs: Sequence[str], outputs: Sequence[str]) -> DirectCall | None:
-        if len(inputs) != len(self._inputs):
+        if len(inputs) != len(self._inputs) or not arrays_are_as_expected():
             return None
         return builtin_function(Job(self._loaded), [*inputs, *outputs])

@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -25,6 +26,9 @@ from armlet.options import Options
 from armlet.planning.planned import Pause, PlannedGraph, PlannedSegment, Progress, lifetimes
 from armlet.storage.codec import encode
 from armlet.storage.plans import PlanStore
+
+if TYPE_CHECKING:
+    from armlet.passes.journal import Journal
 
 CACHED_PLANS = 32
 IDLE_ARENA_BYTES = 32 << 20
@@ -49,10 +53,10 @@ class Segment:
         return self.pause.subjects if self.pause else ()
 
 
-def optimized(graph: Graph, options: Options) -> Graph:
-    from armlet.passes import optimize
+def optimized(graph: Graph, options: Options, journal: Journal | None = None) -> Graph:
+    from armlet.passes import Journal, optimize
 
-    return optimize(graph, options.limits) if options.optimize else graph
+    return optimize(graph, options.limits, journal or Journal(options.rewrites)) if options.optimize else graph
 
 
 def plan_graph(graph: Graph, options: Options) -> PlannedGraph:
@@ -120,10 +124,10 @@ class Executable(Locked):
     def segments(self) -> list[Segment]:
         return list(self._segments.values())
 
-    def optimized_graph(self, segment: Segment) -> Graph:
+    def optimized_graph(self, segment: Segment, journal: Journal | None = None) -> Graph:
         from armlet.planning.segments import trace
 
-        return optimized(trace(self.network(), segment.start, self.options.limits).graph, self.options)
+        return optimized(trace(self.network(), segment.start, self.options.limits).graph, self.options, journal)
 
     def run(
         self, arrays: Arrays, into: Arrays | None = None, observer: Observer | None = None

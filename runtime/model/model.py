@@ -34,6 +34,7 @@ from armlet.storage.source import Source
 
 if TYPE_CHECKING:
     from armlet.model.scheduler import Future, Scheduler
+    from armlet.passes.journal import Entry
 
 _STATE = "\0state "
 _COPY_OUTPUTS_UP_TO_BYTES = 1 << 15  # copying this much is quicker than pointing kernels at the caller's arrays
@@ -225,6 +226,15 @@ class Model(Locked):
         """For each of `plans`, its core layers after the rewrites and before any backend merged them."""
         executable = self._open()[1]
         return [executable.optimized_graph(segment) for segment in self._path]
+
+    def rewrites(self) -> list[Entry]:
+        """Each rewrite that led to `optimized_graphs`, and the reason of each that nearly applied."""
+        from armlet.passes import Journal
+
+        journals = {segment: Journal(self.options.rewrites) for segment in self._path}
+        for segment, journal in journals.items():
+            self._open()[1].optimized_graph(segment, journal)
+        return [entry for journal in journals.values() for entry in journal.entries]
 
     def _open(self) -> tuple[Source, Executable]:
         loaded = self._loaded

@@ -6,6 +6,7 @@ Each sweep offers every layer to its rules in the order given here, and the firs
 from armlet.graph import Graph
 from armlet.options import Limits
 from armlet.passes import affine, layout, movement, patterns, pixels, quantized, windows
+from armlet.passes.journal import Journal
 from armlet.passes.rewriter import Rewriter
 
 _MERGES = (movement.merge_reshapes, movement.merge_transposes, movement.merge_reinterprets)
@@ -70,9 +71,9 @@ SWEEPS = (
 )
 
 
-def optimize(graph: Graph, limits: Limits) -> Graph:
+def optimize(graph: Graph, limits: Limits, journal: Journal | None = None) -> Graph:
     """An equivalent graph with the same input tensors and output names, in time proportional to its length."""
-    graph = graph.pruned()
+    graph, journal = graph.pruned(), journal or Journal()
     for rules in SWEEPS:
-        graph = Rewriter(rules, limits).sweep(graph)
+        graph = Rewriter(rules, limits, journal).sweep(graph)
     return graph

@@ -142,8 +142,10 @@ def fold_into_product_before(net: Rewriter, layer: Layer) -> Tensor | None:
     if layer.op.kind == "add":
         return _with_offset(net, product, x, constant)
     weights = _own_weights(net, product)
-    if weights is None or not _is_plain_scale(constant) or any(b.value is None for b in bias):
-        return None
+    if weights is None or any(b.value is None for b in bias):
+        return net.decline("the weights or the bias are shared, or not constant")
+    if not _is_plain_scale(constant):
+        return net.decline("the scale is float16, zero or extreme")
     per_filter = constant.reshape(-1, *[1] * (weights.ndim - 1)) if isinstance(product.op, ops.Conv) else constant
     scaled = [_scaled(weights, per_filter), *(_scaled(b.value, constant) for b in bias if b.value is not None)]
     constants = [net.constant(values) for values in scaled if values is not None]
@@ -172,7 +174,7 @@ def fold_into_product_after(net: Rewriter, layer: Layer) -> Tensor | None:
         scaled = _scaled(weights, spread) if _is_plain_scale(constant) else None
         return None if scaled is None else net.redo(layer, x, net.constant(scaled), *layer.inputs[2:])
     if not is_uniform or not _is_plain_offset(constant):
-        return None
+        return net.decline("the offset is float16 or large" if is_uniform else "the offset would not reach every sum")
     with np.errstate(all="ignore"):
         offset = (weights * spread).sum(summed_axes, np.float64).astype(x.dtype)
     return _with_offset(net, layer, x, offset)

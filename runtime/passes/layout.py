@@ -95,7 +95,7 @@ def sink_through_axes(net: Rewriter, layer: Layer) -> Tensor | None:
         assert isinstance(op, ops.Softmax | ops.CumSum)
         last = x.rank - 1
         if op.axis % x.rank == last and place[last] != last and net.wanted_order != order:
-            return None  # these are fastest along the last axis, so the copy pays for itself
+            return net.decline("it is fastest along the last axis, so the copy pays for itself")
         op = replace(op, axis=place[op.axis])
     return net.transpose(net.redo(layer, net.transpose(x, order), op=op), place)
 

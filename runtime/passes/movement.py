@@ -3,7 +3,6 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -113,24 +112,16 @@ def take(net: Rewriter, x: Tensor, cells: Sequence[range]) -> Tensor:
     return net.index(x, *[slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in cells])
 
 
-_STARTS: WeakKeyDictionary[Layer, list[int]] = WeakKeyDictionary()
-
-
-def _part_starts(concat: Layer) -> list[int]:
-    """Remembered, since a concatenation of many parts may be sliced as many times."""
-    assert isinstance(concat.op, ops.Concat)
-    if concat not in _STARTS:
-        _STARTS[concat] = [0, *accumulate(x.shape[concat.op.axis] for x in concat.inputs)]
-    return _STARTS[concat]
-
-
 @rule("StridedSlice")
 def slice_of_concat(net: Rewriter, layer: Layer) -> Tensor | None:
     """A slice that lies within one part, such as one step of a recurrent layer's stacked outputs."""
     if not (concat := net.producer(layer.inputs[0], "Concat")):
         return None
     assert isinstance(concat.op, ops.Concat)
-    cells, axis, starts = kept_cells(layer), concat.op.axis, _part_starts(concat)
+    cells, axis = kept_cells(layer), concat.op.axis
+    if concat not in net.part_starts:
+        net.part_starts[concat] = [0, *accumulate(x.shape[axis] for x in concat.inputs)]
+    starts = net.part_starts[concat]
     wanted = cells[axis]
     index = bisect_right(starts, wanted[0]) - 1
     if not starts[index] <= wanted[-1] < starts[index + 1]:

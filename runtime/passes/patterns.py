@@ -128,8 +128,10 @@ def _averaged_axes(net: Rewriter, mean: Tensor) -> int:
 
 def _normalized(net: Rewriter, match: Match, shape: tuple[int, ...]) -> Tensor | None:
     count, epsilon = _averaged_axes(net, match["variance"]), scalar(match["epsilon"])
-    if not count or epsilon is None or epsilon < 0 or not net.is_private(match["variance"]):
-        return None
+    if not count or epsilon is None or epsilon < 0:
+        return net.decline("it needs a mean over the last axes, and a constant epsilon that is not negative")
+    if not net.is_private(match["variance"]):
+        return net.decline("another layer reads the variance")
     if "d" in match and (difference := net.producer(match["d"], "sub")):
         centered = next(matches(net, difference, ("sub", "x", _MEAN)), None)
         if centered and _averaged_axes(net, centered["mean"]) == count:

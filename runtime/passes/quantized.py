@@ -126,8 +126,10 @@ def multiply_stored_values(net: Rewriter, layer: Layer) -> Tensor | None:
     """A product of dequantised operands is a product of integers, with a float output."""
     real_x, real_weights, *bias = layer.inputs
     x, weights = _stored(net, real_x), _stored(net, real_weights, _channel_axis(layer))
-    if not x or not weights or weights.dtype.itemsize != 1 or _largest_sums(layer, x, weights).max() > _INT32_MAX:
-        return None
+    if not x or not weights:
+        return net.decline("only one operand is quantised, with scales that the sum allows") if x or weights else None
+    if weights.dtype.itemsize != 1 or _largest_sums(layer, x, weights).max() > _INT32_MAX:
+        return net.decline("the weights are wider than a byte, or a sum could overflow 32 bits")
     if bias and bias[0].value is not None:
         steps = bias[0].value / _accumulator_step(x, weights)
         whole = np.rint(steps)
@@ -157,7 +159,7 @@ def _with_rounded_bias(net: Rewriter, product: Layer, added: np.ndarray, output:
     x, weights, *bias = product.inputs
     step, earlier = _accumulator_step(x, weights), bias[0].value if bias else 0
     if earlier is None or step.max() > _NEGLIGIBLE * output.scale:
-        return None
+        return net.decline("the bias is not constant, or rounding it would show in the output")
     steps = np.rint(added / step) + earlier
     sums = _largest_sums(product, x, weights, steps)
     if not (np.abs(steps) <= _INT32_MAX).all():

@@ -14,6 +14,7 @@ from armlet.graph.descriptor import Op
 from armlet.graph.tensor import TensorInfo
 from armlet.options import Limits
 from armlet.passes.hints import Permutation, exact_tensors, wanted_layouts
+from armlet.passes.journal import Journal
 
 _MAX_NESTING = 8
 """Rules also apply to what rules build, but only this deep, which bounds the work that one layer can cause."""
@@ -32,6 +33,7 @@ def rule(kinds: str) -> Callable[[Rewrite], Rule]:
     """A rewrite of the layers with these descriptor names or elementwise functions.
 
     It is shown a layer that is about to be added, and gives a tensor to use instead of its output, or None to decline.
+    After a near miss, it declines with `net.decline(reason)`.
     It never changes a layer: those that it looked through vanish if nothing else reads them.
     """
     return lambda rewrite: Rule(frozenset(kinds.split()), rewrite)
@@ -40,14 +42,18 @@ def rule(kinds: str) -> Callable[[Rewrite], Rule]:
 class Rewriter(Tracer):
     """One sweep of rules over a graph. Layers that compute the same thing become one."""
 
-    def __init__(self, rules: Sequence[Rule], limits: Limits) -> None:
+    def __init__(self, rules: Sequence[Rule], limits: Limits, journal: Journal) -> None:
         super().__init__(replace(limits, layers=sys.maxsize))  # most layers that rules add replace others
         self._rules = rules
+        self._journal = journal
+        self._reason = ""
         self._rules_by_kind: dict[str, list[Rewrite]] = {}
         self._producers: dict[Tensor, Layer] = {}
         self._readers: Counter[Tensor] = Counter()
         """Reads by layers of the copy that are still needed, and by layers of the source that are yet to come."""
         self._computed: dict[Hashable, Layer] = {}
+        self.part_starts: dict[Layer, list[int]] = {}
+        """Where the parts of each concatenation start: one of many parts may be sliced as many times."""
         self._nesting = 0
         self._wanted: Permutation | None = None
         self.exact = False
@@ -80,6 +86,11 @@ class Rewriter(Tracer):
     def wanted_order(self) -> Permutation | None:
         """The transposition that later layers will apply to the result of the layer that a rule is shown, if known."""
         return self._wanted if self._nesting == 1 else None
+
+    def decline(self, reason: str) -> Tensor | None:
+        """What a rule returns when it has found its pattern and still may not apply."""
+        self._reason = reason
+        return None
 
     def producer(self, x: Tensor, kinds: str = "") -> Layer | None:
         """The layer that computes x, provided that it is of one of `kinds`, as `rule` spells them."""
@@ -124,10 +135,19 @@ class Rewriter(Tracer):
         rewrites = self._rules_by_kind[op.kind]
         if not rewrites or self._nesting >= _MAX_NESTING or not all(map(_is_ordinary, layer.inputs + layer.outputs)):
             return None
+        if self._journal.is_full:
+            return None
         outer, self.name = self.name, layer.name
         self._nesting += 1
-        replacement = next(filter(None, (rewrite(self, layer) for rewrite in rewrites)), None)
-        self._nesting -= 1
+        for rewrite in rewrites:
+            self._reason = ""
+            if replacement := rewrite(self, layer):
+                if self._nesting == 1:  # what a rule sets off is part of its own rewrite
+                    self._journal.accepted(rewrite.__name__, layer.name)
+                break
+            if self._reason:
+                self._journal.declined(rewrite.__name__, layer.name, self._reason)
+        self._nesting, self._reason = self._nesting - 1, ""
         self.name = outer
         assert replacement is None or replacement.info == layer.outputs[0].info
         return replacement

@@ -45,8 +45,10 @@ def _widened(axes: Sequence[WindowAxis], pads: Pairs) -> Pairs:
 def pad_in_conv(net: Rewriter, layer: Layer) -> Tensor | None:
     op, (x, weights, *bias) = layer.op, layer.inputs
     assert isinstance(op, ops.Conv)
-    if not (padded := _spatial_pad(net, x, False)) or padded[2] != x.info.zero_point:
+    if not (padded := _spatial_pad(net, x, False)):
         return None
+    if padded[2] != x.info.zero_point:
+        return net.decline("the padding's value is not zero")
     padding = _widened(op.axes(x.info, weights.info), padded[1])
     return net.redo(layer, padded[0], weights, *bias, op=replace(op, padding=padding))
 
@@ -74,7 +76,9 @@ def pad_in_pool(net: Rewriter, layer: Layer) -> Tensor | None:
         is_same = fill <= _least_value(net, source) and always_covers_data(merged.axes(source.info))
     else:
         is_same = fill == x.info.zero_point and (op.count_padding or not any(a.before or a.after for a in axes))
-    return net.redo(layer, source, op=merged) if is_same else None
+    return (
+        net.redo(layer, source, op=merged) if is_same else net.decline("the pool would treat its own padding otherwise")
+    )
 
 
 @rule("Pool")

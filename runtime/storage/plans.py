@@ -84,7 +84,7 @@ class StoredPlans(PlanStore):
 
     def _shipped(self, key: str, options: Options) -> PlannedSegment | None:
         source = self._source
-        if f"plan {key}" not in source.sections or not options.optimize:
+        if f"plan {key}" not in source.sections or not options.optimize or options.rewrites is not None:
             return None
         build, asked, fingerprints = decode(source.sections[f"needs {key}"], source)
         if build != build_digest() or asked != options.backends[: len(asked)]:

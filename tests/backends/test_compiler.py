@@ -6,14 +6,18 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import armlet
+from armlet.backends.neon.launch import direct
 from tests.support import ROOT, dense, integers, python
 
 DOUBLING = """
 import os, signal, sys, threading, time
 import numpy as np
+import pytest
 import armlet
+from armlet.backends.neon.launch import direct
 
 def doubled(size):
     net = armlet.Network()
@@ -112,3 +116,13 @@ def test_the_direct_call_keeps_its_counts_and_takes_only_its_own_type():
     assert np.abs(np.subtract([sys.getrefcount(value) for value in watched], before)).max() < 100
     output = weakref.ref(model.run(x)["y"])
     assert output() is None
+
+
+def test_numpy_lays_out_arrays_as_the_direct_call_reads_them():
+    assert direct.arrays_are_as_expected()
+
+
+@pytest.mark.parametrize("name", ["OBJECT_TYPE", "ARRAY_DATA", "ARRAY_RANK", "ARRAY_DTYPE", "ARRAY_FLAGS"])
+def test_another_layout_of_arrays_is_noticed(monkeypatch, name):
+    monkeypatch.setattr(direct.at, name, getattr(direct.at, name) + 8)
+    assert not direct.arrays_are_as_expected.__wrapped__()

@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import pytest
 
+import armlet
 from armlet import ops, passes
 from armlet.importers.onnx.reader import read
 from armlet.options import Limits
@@ -129,3 +130,20 @@ def test_a_published_planar_model_is_transposed_once(name):
 @pytest.mark.parametrize("name", ["shufflenet_v2_int8.onnx", "mobilenet_v2_qdq.onnx"])
 def test_a_published_quantised_model_holds_no_floats(name):
     assert all(layer.outputs[0].quantization for layer in optimized_layers(name)[:-1])
+
+
+def test_the_journal_numbers_rewrites_says_why_one_declined_and_can_stop_after_any(monkeypatch):
+    net = armlet.Network()
+    padded = net.pad(net.input("x", (1, 5, 5, 2)), [(0, 0), (1, 1), (1, 1), (0, 0)], value=1, name="pad")
+    y = net.conv(padded, np.ones((3, 3, 3, 2), np.float32), name="conv")
+    net.output("y", net.add(net.mul(y, 2.0, name="scale"), 1.0, name="shift"))
+    model = armlet.load(net, "ref")
+    made = [(x.number, x.rule, x.layer) for x in model.rewrites() if x.number]
+    assert made == [(1, "fold_into_product_before", "scale"), (2, "fold_into_product_before", "shift")]
+    assert ("pad_in_conv", "conv", None, "the padding's value is not zero") in model.rewrites()
+    for count in range(3):
+        monkeypatch.setenv("ARMLET_REWRITES", str(count))
+        assert len(armlet.load(net, "ref").placement) == 4 - count
+    monkeypatch.setenv("ARMLET_REWRITES", "some")
+    with pytest.raises(armlet.OptionError, match="ARMLET_REWRITES"):
+        armlet.load(net, "ref")

@@ -22,9 +22,12 @@ if TYPE_CHECKING:
 @takes_request
 @click.option("--draw", "drawing", type=NEW_FILE, help="Draw the optimised graph as .dot or, with Graphviz, .svg.")
 @click.option("--assembly", metavar="LAYER", help='Print the kernels of layers with this in their name, or "all".')
+@click.option("--rewrites", is_flag=True, help="List the rewrites that were made, and why others declined.")
 @target_option
 @json_option
-def inspect(request: Request, drawing: Path | None, assembly: str | None, target: str | None, as_json: bool) -> None:
+def inspect(
+    request: Request, drawing: Path | None, assembly: str | None, rewrites: bool, target: str | None, as_json: bool
+) -> None:
     """Show what MODEL takes, gives and costs, and where and how each layer runs.
 
     If it cannot run, list everything that is unsupported, and exit with code 4. Where shapes are open or depend on
@@ -44,7 +47,7 @@ def inspect(request: Request, drawing: Path | None, assembly: str | None, target
             lines = str(error).split("\n")
             print_json({"unsupported": [line.strip() for line in lines[1:] or lines]})
         raise
-    if failure and (drawing or assembly is not None):
+    if failure and (drawing or rewrites or assembly is not None):
         raise InputError(failure)
     if drawing:
         from armlet.tools.drawing import draw
@@ -52,6 +55,11 @@ def inspect(request: Request, drawing: Path | None, assembly: str | None, target
         draw(model, drawing)
     if assembly is not None:
         _print_assembly(model, assembly, target, as_json)
+    elif rewrites and as_json:
+        print_json({"rewrites": [entry._asdict() for entry in model.rewrites()]})
+    elif rewrites:
+        rows = [[str(x.number or ""), x.rule, shortened(x.layer, 30), x.reason] for x in model.rewrites()]
+        print_table([">number", "rule", "layer", "declined because"], rows)
     elif as_json:
         print_json(_report(model) | {"note": failure})
     else:

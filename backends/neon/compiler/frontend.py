@@ -4,11 +4,12 @@ numba compiles a kernel's loop nest with its staged functions left as calls. Tha
 every specialisation of the kernel: each only adds its own staged functions, and an entry that reads its frame.
 """
 
+import dataclasses
 import functools
 import inspect
 from collections import namedtuple
 from collections.abc import Callable, Sequence
-from types import CellType, FunctionType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numba
@@ -43,7 +44,14 @@ class _LoopNest(NamedTuple):
     returns: bool
 
 
-_loop_nests: dict[object, _LoopNest] = {}
+@dataclasses.dataclass(frozen=True)
+class _Outline:
+    """A kernel's function, which equals any other that numba would compile to the same loop nest."""
+
+    function: Any = dataclasses.field(compare=False)
+    code: CodeType
+    integers: tuple[int, ...]
+    """Those that it closes over."""
 
 
 @functools.cache
@@ -53,7 +61,8 @@ def _frame_type(fields: tuple[Field, ...]) -> Any:
     return types.NamedTuple([types.voidptr, *kinds], names)
 
 
-def _compile_loop_nest(function: Any, fields: tuple[Field, ...], target: Target) -> _LoopNest:
+@functools.cache
+def _compile_loop_nest(outline: _Outline, fields: tuple[Field, ...], target: Target) -> _LoopNest:
     def outlined(name: str, staged: Staged) -> CellType:
         def emit(builder: ir.IRBuilder, words: list[ir.Value]) -> ir.Value:
             kind = ir.FunctionType(_WORD, [word.type for word in words])
@@ -63,9 +72,9 @@ def _compile_loop_nest(function: Any, fields: tuple[Field, ...], target: Target)
 
     cells = [
         outlined(name, value) if isinstance(value, Staged) else CellType(value)
-        for name, value in _closure(function).items()
+        for name, value in _closure(outline.function).items()
     ]
-    function = FunctionType(function.__code__, function.__globals__, closure=tuple(cells))
+    function = FunctionType(outline.code, outline.function.__globals__, closure=tuple(cells))
     flags: Any = compiler.Flags()
     flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
     flags.nrt, flags.error_model = False, "numpy"
@@ -95,15 +104,14 @@ def llvm_modules(unit: Unit, symbol: str) -> tuple[str, str]:
     function, fields = unit.kernel.build(unit.target), _ARGUMENTS + unit.fields
     closure = _closure(function)
     named = tuple(field._replace(fixed=None) for field in fields if field.name in function.__code__.co_names)
-    key = (function.__code__, named, unit.target, *(value for value in closure.values() if isinstance(value, int)))
-    if key not in _loop_nests:
-        _loop_nests[key] = _compile_loop_nest(function, named, unit.target)
+    integers = tuple(value for value in closure.values() if isinstance(value, int))
+    nest = _compile_loop_nest(_Outline(function, function.__code__, integers), named, unit.target)
     module = ir.Module()
-    _add_entry(module, symbol, fields, _loop_nests[key], [field.name for field in named])
+    _add_entry(module, symbol, fields, nest, [field.name for field in named])
     for name, staged in closure.items():
         if isinstance(staged, Staged):
             _add_staged(module, name, staged.function, fields, unit.target)
-    return _loop_nests[key].text, str(module)
+    return nest.text, str(module)
 
 
 def _add_staged(

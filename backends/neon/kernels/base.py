@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from armlet.backends.neon.targets import Target
 
-Frame = Any
-"""A call's arguments by name. In a staged function each is a `Pointer`, a `Value`, or an int if it is fixed.
 
-Every frame has `first` and `last`, the range of tasks to do, and `frame` and `bases`, its own address and that of the
-calling thread's table of base addresses. A kernel that is given `only_if` does nothing while the word there is zero.
-"""
+class Frame(Protocol):
+    """A call's arguments by name. A kernel that is given `only_if` does nothing while the word there is zero."""
+
+    first: int
+    last: int
+    """With `first`, the range of tasks to do."""
+    frame: int
+    """The frame's own address."""
+    bases: int
+    """The address of the calling thread's table of base addresses."""
+
+    def __getattr__(self, name: str) -> Any:
+        """A field that the lowering rule gave. In a staged function: a `Pointer`, a `Value`, or an int if fixed."""
+
 
 KERNELS: list[type[Kernel]] = []
 

@@ -1,5 +1,11 @@
 """The native code that runs a program's table of calls on several threads.
 
+A call goes from Python to `Direct` (or through ctypes), to `Run`, to `Share`, to the kernels. A job is one working
+memory's run of a program. It is a list of phases, each cut into chunks of kernel calls, and all of one phase ends
+before the next begins. `Run` offers the job to the process's `Worker` threads, through a mailbox for each. The caller
+and the workers that accept are the job's team, and each member runs `Share`. `at.NAME` is the byte offset of a 64-bit
+word in one of these tables, which Python has filled in.
+
 The caller never waits for a worker to arrive. Each thread drains its own share of a phase and then the others', so a
 worker that is late, preempted or on a little core only does less.
 """
@@ -180,14 +186,13 @@ class Slide(Kernel):
         return slide
 
 
-_C_CONTIGUOUS_AND_ALIGNED = 0x101
-
-
 @dataclass(frozen=True)
 class Direct(Kernel):
     """A Python builtin function that checks the inputs, makes the outputs and runs a job without the GIL.
 
-    ctypes and the same checks in Python would take longer than the smallest models do.
+    ctypes and the same checks in Python would take longer than the smallest models do. It takes a dict of arrays,
+    or the only one. It gives a dict of new arrays, or None to have Python take the ordinary way, which converts what it
+    can and explains the rest. Its table has a record for each input and output: the name, the type and the shape.
     """
 
     computes = False
@@ -204,51 +209,56 @@ class Direct(Kernel):
         def direct(f: Frame) -> int:
             table, argument = address_of(item(f.frame, 0, 0), 0, 0), f.bases
             inputs, header, tensors = s.read(table + at.INPUTS), s.read(table + at.HEADER), s.read(table + at.TENSORS)
-            # An object's type is the last word of its header. An array's data, rank, shape, strides, base,
-            # description and flags follow the header, a word each.
-            named = s.read(argument + header - 8) == s.read(table + at.DICT_TYPE)
+            named = s.read(argument + header + at.OBJECT_TYPE) == s.read(table + at.DICT_TYPE)
             result = s.read(table + at.NONE)
             if (size_of(argument, 0, 0) if named else 1) != inputs or not s.exchange_if(table + at.BUSY, 0, 1):
                 hold(result, 0, 0)
                 return result
+            # 1. Hold each input that is exactly as planned, and tell the job where its data is.
             accepted = 0
             while accepted < inputs:
                 record = table + at.FIRST_RECORD + accepted * at.RECORD_BYTES
                 array = get(argument, s.read(record + at.KEY), 0) if named else argument
-                if array == 0 or s.read(array + header - 8) != s.read(table + at.ARRAY_TYPE):
+                if array == 0 or s.read(array + header + at.OBJECT_TYPE) != s.read(table + at.ARRAY_TYPE):
                     break
                 fields, rank = array + header, s.read(record + at.RANK)
-                # Equal types need not be one object. Their second word has the kind, byte order and type number.
-                given, wanted = s.read(fields + 40) + header + 8, s.read(record + at.DESCRIPTION) + header + 8
-                wrong = s.read(given) != s.read(wanted) or s.read(fields + 8) & 0xFFFF != rank
-                wrong = wrong or ~s.read(fields + 48) & _C_CONTIGUOUS_AND_ALIGNED != 0
+                # Equal types need not be one object, so what is compared is inside them.
+                given, wanted = s.read(fields + at.ARRAY_DTYPE), s.read(record + at.DESCRIPTION)
+                wrong = s.read(given + header + at.DTYPE_KIND) != s.read(wanted + header + at.DTYPE_KIND)
+                wrong = wrong or s.read(fields + at.ARRAY_RANK) & 0xFFFF != rank
+                wrong = wrong or ~s.read(fields + at.ARRAY_FLAGS) & at.C_CONTIGUOUS_AND_ALIGNED != 0
                 for axis in range(0, 0 if wrong else 8 * rank, 8):
-                    wrong = wrong or s.read(s.read(fields + 16) + axis) != s.read(s.read(record + at.SHAPE) + axis)
+                    wrong = wrong or s.read(s.read(fields + at.ARRAY_SHAPE) + axis) != s.read(
+                        s.read(record + at.SHAPE) + axis
+                    )
                 if wrong:
                     break
                 hold(array, 0, 0)  # another thread may empty the dict
                 s.write(record + at.ARRAY, array)
-                s.write(tensors + 8 * accepted, s.read(fields))
+                s.write(tensors + 8 * accepted, s.read(fields + at.ARRAY_DATA))
                 accepted += 1
             declined = accepted < inputs
             if not declined:
+                # 2. Make the outputs with `np.empty`, and tell the job where they are.
                 result = new_dict(0, 0, 0)
                 for tensor in range(inputs, inputs + s.read(table + at.OUTPUTS)):
                     record = table + at.FIRST_RECORD + tensor * at.RECORD_BYTES
                     array = call(s.read(table + at.EMPTY), s.read(record + at.DESCRIPTION), 0) if result else 0
                     if array and put(result, s.read(record + at.KEY), array) & 1 == 0:
-                        s.write(tensors + 8 * tensor, s.read(array + header))
+                        s.write(tensors + 8 * tensor, s.read(array + header + at.ARRAY_DATA))
                     else:  # out of memory: Python's exception stands
                         release(result, 0, 0)
                         result = 0
                     release(array, 0, 0)
                 if result:
+                    # 3. Run, without the GIL.
                     job, thread = s.read(table + at.DIRECT_JOB), leave_python(0, 0, 0)
                     s.invoke(s.read(table + at.RUN), job, 0, 0, 0)
                     enter_python(thread, 0, 0)
                     if s.read(s.read(job + at.STATUS)):  # the ordinary way will fail too, and say why
                         release(result, 0, 0)
                         result, declined = s.read(table + at.NONE), True
+            # 4. Let go of the inputs, and of the table, which serves one call at a time.
             for tensor in range(accepted):
                 release(s.read(table + at.FIRST_RECORD + tensor * at.RECORD_BYTES + at.ARRAY), 0, 0)
             s.atomic_write(table + at.BUSY, 0)

@@ -2,13 +2,12 @@
 
 import ctypes
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from armlet.backends.neon import layout as at
-from armlet.backends.neon.launch.native import load_code
+from armlet.backends.neon.launch.native import LOADER
 from armlet.backends.neon.launch.pool import POOL
 from armlet.backends.neon.launch.schedule import Schedule
 from armlet.backends.neon.program import ARENA, FIRST_TENSOR, SCRATCH, SLACK, SLOT_BITS, Program
@@ -21,7 +20,7 @@ _RUN = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 class LoadedProgram:
     def __init__(self, program: Program, threads: int, each_phase: bool = False) -> None:
         self.program = program
-        self.code = load_code(program.code)
+        self.code = LOADER.load(program.code)
         self._frames = np.array(program.frames)
         addresses = np.array([constant.ctypes.data for constant in program.constants], np.int64)
         self._frames[program.relocations[:, 0]] += addresses[program.relocations[:, 1]] << SLOT_BITS
@@ -59,7 +58,7 @@ class Job:
                 for i, bases in enumerate(self._bases)
             },
         }
-        _fill(self._words, fields)
+        fill(self._words, fields)
 
     def bind(self, arrays: Sequence[np.ndarray]) -> None:
         """The inputs and then the outputs, contiguous and as the program has them. The caller keeps them alive."""
@@ -83,44 +82,5 @@ class Job:
         return (stamps - stamps[0]) @ [1, 1e-9]
 
 
-def _fill(words: np.ndarray, fields: dict[int, int]) -> None:
+def fill(words: np.ndarray, fields: dict[int, int]) -> None:
     words[[offset // 8 for offset in fields]] = list(fields.values())
-
-
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
-
-
-_TAKES_ONE_OBJECT = 0x0008
-_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
-    ("PyCFunction_NewEx", ctypes.pythonapi)
-)
-
-
-def builtin_function(job: Job, names: Sequence[str]) -> Callable[[Any], Any]:
-    """The job behind `kernels.launcher.Direct`. `names` are those of the program's inputs, and then its outputs."""
-    program = job.loaded.program
-    table = np.zeros((at.FIRST_RECORD + len(names) * at.RECORD_BYTES) // 8, np.int64)
-    fields = {
-        at.RUN: job.loaded.code[program.launcher.run],
-        at.DIRECT_JOB: job.address,
-        at.TENSORS: job.tensors.ctypes.data,
-        at.INPUTS: len(program.inputs),
-        at.OUTPUTS: len(program.outputs),
-        at.DICT_TYPE: id(dict),
-        at.ARRAY_TYPE: id(np.ndarray),
-        at.EMPTY: id(np.empty),
-        at.NONE: id(None),
-        at.HEADER: object.__basicsize__,
-    }
-    referenced: list[object] = [job, table]
-    for position, (name, info) in enumerate(zip(names, program.inputs + program.outputs, strict=True)):
-        record, dtype = at.FIRST_RECORD + position * at.RECORD_BYTES, np.dtype(info.dtype.name)
-        description = dtype if position < len(program.inputs) else (info.shape, dtype)
-        shape = np.array(info.shape, np.int64)
-        fields[record + at.KEY], fields[record + at.DESCRIPTION] = id(name), id(description)
-        fields[record + at.RANK], fields[record + at.SHAPE] = info.rank, shape.ctypes.data
-        referenced += [name, description, shape]
-    _fill(table, fields)
-    definition = _MethodDefinition(b"run", job.loaded.code[program.launcher.direct], _TAKES_ONE_OBJECT, None)
-    return _new_builtin(ctypes.addressof(definition), (table.ctypes.data, definition, referenced), None)

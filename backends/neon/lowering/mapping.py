@@ -1,7 +1,13 @@
-"""Giving terms to kernels, and the copies that views sometimes need."""
+"""Giving terms to kernels, and the copies that views sometimes need.
+
+A term is a tree of elementwise work that no kernel has been given yet. Its leaves load from views, or are the "result"
+of a kernel such as a convolution, which is still waiting to be emitted. `compute` settles a term: the waiting kernel
+takes it as its epilogue, and applies it to each tile in registers. A term with no such kernel gets `Map`.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -23,17 +29,19 @@ _MOST_REPEATED_BYTES = 1 << 16
 
 
 def is_lane_by_lane(term: Term) -> bool:
+    """Whether the operation has no vector instruction, so that its code grows with the number of lanes."""
     if term.operation == "look_up":
         return max(term.dtype.itemsize, term.arguments[0].dtype.itemsize) > 1
     return term.operation in _LANE_BY_LANE or (term.operation in ("div", "floor_div") and term.dtype.kind != "f")
 
 
 def operand(context: Context, tensor: Tensor) -> Lazy:
+    """A layer's input: the term that it was left as, if it is fused into this reader, or else a load."""
     return context.lazy[tensor] if tensor in context.lazy else load(context.view(tensor))
 
 
 def finish(context: Context, tensor: Tensor, value: Lazy) -> None:
-    """Compute a tensor into memory."""
+    """Put a tensor's value into memory, unless it only loads what is there already."""
     term = stored(value, tensor.info)
     if term.operation == "load" and term.source.shape == tensor.shape:
         context.views[tensor] = term.source
@@ -42,34 +50,34 @@ def finish(context: Context, tensor: Tensor, value: Lazy) -> None:
 
 
 def compute(context: Context, term: Term, output: View) -> None:
-    """By the kernel whose result is in the term, or else by `Map`."""
+    """Emit the steps that write a term to `output`."""
     if output.size == 0:
         return
     terms = ordered(term)
-    producers = [part for part in terms if part.operation == "result"]
-    if not producers:
+    waiting = next((part for part in terms if part.operation == "result"), None)
+    if waiting is None:
         _map(context, terms, flatten(term, output, lambda view: _readable(context, view, 4)))
-        return
-    (producer,) = producers
-    if not any(map(is_lane_by_lane, terms)):
-        producer.source(flatten(term, output, lambda view: _readable(context, view, 1)))
-        return
-    # It would be repeated for every register of a tile, so the kernel stops short of it.
-    late: set[Term] = set()
-    early: set[Term] = {producer}
+    elif not any(map(is_lane_by_lane, terms)):
+        waiting.source(flatten(term, output, lambda view: _readable(context, view, 1)))
+    else:
+        # Lane-by-lane work would be repeated for every register of a tile. So the kernel stores what it has before
+        # that work, and `Map` goes on from there.
+        cut = _last_vector_term(terms, waiting)
+        rebuilt = {cut: load(temporary(context, cut, output.shape))}
+        for part in terms:
+            if part not in rebuilt:
+                rebuilt[part] = replace(part, arguments=tuple(rebuilt[x] for x in part.arguments))
+        compute(context, rebuilt[term], output)
+
+
+def _last_vector_term(terms: Sequence[Term], result: Term) -> Term:
+    """The one term through which `result` reaches all lane-by-lane work, or `result` itself if there are several."""
+    before, after = {result}, set[Term]()  # of the terms that depend on the result: without such work, and with it
     for part in terms:
-        if not early.isdisjoint(part.arguments) and not is_lane_by_lane(part) and late.isdisjoint(part.arguments):
-            early.update([part] * (not any(map(is_lane_by_lane, ordered(part)))))
-        if part not in early and (not early.isdisjoint(part.arguments) or not late.isdisjoint(part.arguments)):
-            late.add(part)
-    handed = {argument for part in late for argument in part.arguments if argument in early}
-    cut = handed.pop() if len(handed) == 1 else producer
-    rebuilt = {cut: load(temporary(context, cut, output.shape))}
-    for part in terms:
-        if part not in rebuilt:
-            arguments = tuple(rebuilt[x] for x in part.arguments)
-            rebuilt[part] = Term(part.operation, part.dtype, arguments, part.detail, part.source)
-    compute(context, rebuilt[term], output)
+        if not (before | after).isdisjoint(part.arguments):
+            (after if any(map(is_lane_by_lane, ordered(part))) else before).add(part)
+    handed_over = {argument for part in after for argument in part.arguments if argument in before}
+    return handed_over.pop() if len(handed_over) == 1 else result
 
 
 def temporary(context: Context, term: Term, shape: Sequence[int]) -> View:

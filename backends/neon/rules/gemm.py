@@ -47,32 +47,49 @@ def _variants(target: Target, arithmetic: Arithmetic) -> list[Arithmetic]:
     )
 
 
+def _inner_loop(target: Target, tile: Tile) -> tuple[int, float, int]:
+    """The registers that a tile needs, the issue slots of one trip of its sum, and the number of its accumulators.
+
+    A trip loads a group of inputs for each pixel and `vectors` vectors of weights, and multiplies each by each. It
+    takes 8 slots at least: an accumulator is only ready again after 4 cycles, in which two pipes issue 8 instructions.
+    """
+    arithmetic, pixels, vectors = tile
+    held = pixels + pixels % 2 if arithmetic.is_matrix else pixels  # smmla takes pixels in pairs
+    totals = held * vectors
+    if target.family != "arm":
+        # Each input is broadcast from memory into one register, and the weights stay in registers if they are reused.
+        unfused = arithmetic.inputs == "int16" or target.family == "portable"  # a product needs a register too
+        registers = totals + (vectors if pixels > 1 else 0) + 2 + unfused
+        return registers, max(totals, 8, pixels + vectors) + (pixels + vectors) / 8, totals
+    # Each pixel keeps a register of inputs, whose lanes serve four trips. Vectors of weights are loaded in pairs.
+    registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else vectors + 1)
+    slots = max(totals + held / 4 + vectors / 2 + 0.75, 8) + held * arithmetic.is_matrix
+    if arithmetic.sums_in_int16:  # three instructions for each product, and a table look-up to spread each input
+        return registers + 10, slots + 2 * totals + held, totals
+    return registers, slots, totals
+
+
 def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width: int, channels: int) -> Tile:
-    """The tile that fits the registers and takes the fewest issue slots."""
+    """The block of output that the kernel sums in registers: so many pixels, by so many vectors of channels.
+
+    Every tile that fits the registers is costed for a row of `width` pixels, in issue slots, and the cheapest wins. Its
+    weights are a panel, over which the row's tiles take turns. A tile that overhangs the edge costs as a whole one.
+    """
     costs = {}
     for arithmetic, vectors, pixels in itertools.product(choices, range(1, 9), range(1, min(width, 14) + 1)):
-        held = pixels + pixels % 2 if arithmetic.is_matrix else pixels
-        totals = held * vectors
-        if target.family == "arm":
-            registers = totals + held + (held // 2 + 2 if arithmetic.is_matrix else vectors + 1)
-            slots = max(totals + held / 4 + vectors / 2 + 0.75, 8) + held * arithmetic.is_matrix
-            if (
-                arithmetic.sums_in_int16
-            ):  # three instructions for each product, and a table look-up to spread each input
-                registers, slots = registers + 10, slots + 2 * totals + held
-        else:
-            unfused = arithmetic.inputs == "int16" or target.family == "portable"  # a product needs a register too
-            registers = totals + (vectors if pixels > 1 else 0) + 2 + unfused
-            slots = max(totals, 8, pixels + vectors) + (pixels + vectors) / 8
-        groups = len(x.runs) * -(-x.depth // arithmetic.group)
-        # A panel comes from the next cache for its first tile, and for every tile if it is too large to stay.
-        turns = -(-width // pixels)
-        fetches = turns if groups * vectors * target.vector_bytes > target.l1_bytes else 1
+        tile = Tile(arithmetic, pixels, vectors)
+        registers, slots, totals = _inner_loop(target, tile)
+        if registers > target.registers:
+            continue
+        trips, turns = len(x.runs) * -(-x.depth // arithmetic.group), -(-width // pixels)
+        # A panel comes from the next cache for its first tile, and for every tile if it is too large to stay. Only the
+        # part of that wait which the arithmetic does not hide counts.
+        fetches = turns if trips * vectors * target.vector_bytes > target.l1_bytes else 1
         slots += max(vectors * target.vector_bytes / _NEXT_CACHE_BYTES_PER_SLOT - slots * 15 / 16, 0) * fetches / turns
+        # Each tile also starts from its bias, and ends by putting its sums in order and storing them.
         ending = 12 + totals * (4 if arithmetic.is_matrix else 2.5 if arithmetic.is_paired else 2)
-        if registers <= target.registers:
-            tiles = turns * -(-channels // (vectors * arithmetic.lanes(target)))
-            costs[Tile(arithmetic, pixels, vectors)] = tiles * (groups * slots + ending) * 1.04**arithmetic.is_paired
+        panels = -(-channels // (vectors * arithmetic.lanes(target)))
+        costs[tile] = turns * panels * (trips * slots + ending) * 1.04**arithmetic.is_paired  # plain wins a near tie
     return min(costs, key=costs.__getitem__)
 
 
