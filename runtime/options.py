@@ -1,10 +1,10 @@
 """How a model is to be planned and run."""
 
-import os
 from dataclasses import dataclass, field
 from typing import Literal
 
 from armlet.errors import LimitError, OptionError
+from armlet.host.cpus import allowed_cpus, usable_cpus
 
 
 def _require_count(name: str, value: int, least: int = 1) -> None:
@@ -70,8 +70,8 @@ class Options:
 
     @property
     def thread_count(self) -> int:
-        """Threads beyond the CPUs in the affinity mask would only wait for each other."""
-        return min(self.threads or usable_cpus(), usable_cpus())
+        """A caller may ask for more than a CPU quota, which suits short bursts."""
+        return min(self.threads, allowed_cpus()) if self.threads else usable_cpus()
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,3 @@ class QueueOptions:
         _require_count("queue_size", self.size)
         if self.workers is not None:
             _require_count("workers", self.workers)
-
-
-def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

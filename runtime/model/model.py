@@ -17,6 +17,7 @@ from armlet.execution.executable import Executable, Segment
 from armlet.execution.plan import Arrays, Observer, Plan
 from armlet.graph import Graph, Layer
 from armlet.graph.tensor import TensorInfo
+from armlet.host.cpus import usable_cpus
 from armlet.host.forking import Locked
 from armlet.model.inputs import (
     Shapes,
@@ -28,7 +29,7 @@ from armlet.model.inputs import (
     resized,
 )
 from armlet.model.shortcut import ModelMemory, repeat_call, with_state
-from armlet.options import Options, QueueOptions, usable_cpus
+from armlet.options import Options, QueueOptions
 from armlet.storage.plans import PlanStore, StoredPlans
 from armlet.storage.source import Source
 
@@ -115,7 +116,7 @@ class Model(Locked):
             self._open()
             if self._scheduler is None:
                 # One worker keeps a stream's calls in order.
-                spare = 1 if self._memory.initial else usable_cpus() // self.options.thread_count
+                spare = 1 if self._memory.initial else max(usable_cpus() // self.options.thread_count, 1)
                 self._scheduler = Scheduler(self._queue.size, self._queue.workers or spare)
         try:
             arrays = {name: x.copy() for name, x in accept_inputs(inputs, self._inputs, self.options.limits).items()}

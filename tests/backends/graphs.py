@@ -78,7 +78,8 @@ def many_cpus():
     """Real workers for `MOST_THREADS` lanes, however few cores they have to share."""
     with (
         mock.patch("armlet.options.usable_cpus", lambda: MOST_THREADS),
-        mock.patch.object(pool, "usable_cpus", lambda: MOST_THREADS),
+        mock.patch("armlet.options.allowed_cpus", lambda: MOST_THREADS),
+        mock.patch.object(pool, "allowed_cpus", lambda: MOST_THREADS),
         mock.patch.object(job, "POOL", _POOL),
         mock.patch.object(schedule, "CYCLES_PER_CHUNK", 1),
     ):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import armlet
-from armlet.options import usable_cpus
+from armlet.host.cpus import usable_cpus
 from armlet.tools.cli.options import NEW_FILE, Request, json_option, takes_request, target_option
 from armlet.tools.cli.output import print_facts, print_json, print_line, print_table, size
 

@@ -13,8 +13,8 @@ from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.program import Code
 from armlet.backends.neon.version import compiler_digest
 from armlet.host import cache
+from armlet.host.cpus import usable_cpus
 from armlet.host.sources import source_digest
-from armlet.options import usable_cpus
 
 # A helper process must import numba first, which takes as long as compiling this many kernels.
 _KERNELS_PER_HELPER = 8

@@ -7,8 +7,8 @@ import threading
 import numpy as np
 
 from armlet.backends.neon import layout as at
+from armlet.host.cpus import allowed_cpus
 from armlet.host.memory import allocate
-from armlet.options import usable_cpus
 
 _libc = ctypes.CDLL(None)
 
@@ -27,7 +27,7 @@ class Pool:
         """Start workers, if the system allows, until there are this many. They sleep until they are offered work."""
         with self._lock:
             self._body = body
-            self._words[at.CPUS // 8] = usable_cpus()
+            self._words[at.CPUS // 8] = allowed_cpus()
             for worker in range(self._words[at.WORKERS // 8], min(workers, self._capacity)):
                 mailbox = self.address + at.FIRST_MAILBOX + worker * at.MAILBOX_BYTES
                 _libc.pthread_mutex_init(ctypes.c_void_p(mailbox + at.MUTEX), None)
