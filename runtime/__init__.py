@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from armlet.errors import LimitError as LimitError
     from armlet.errors import ModelError as ModelError
     from armlet.errors import OptionError as OptionError
+    from armlet.errors import StoppedError as StoppedError
     from armlet.errors import UnsupportedError as UnsupportedError
     from armlet.execution.composite import QueueDescriptor as QueueDescriptor
     from armlet.graph.tensor import Quantization as Quantization
@@ -40,7 +41,7 @@ if sys.platform == "win32":
 # Names are imported on first use, so that a warm start and `armlet --help` pay only for what they touch.
 _EXPORTS = {
     "backend.interface": "Backend Support WorkloadFactory",
-    "errors": "ArmletError ClosedError InputError LimitError ModelError OptionError UnsupportedError",
+    "errors": "ArmletError ClosedError InputError LimitError ModelError OptionError StoppedError UnsupportedError",
     "model.loader": "load",
     "model.model": "Model",
     "building.network": "Network",

@@ -35,6 +35,10 @@ class ClosedError(ArmletError):
     """The model was used after `close`."""
 
 
+class StoppedError(ArmletError):
+    """The call was told to stop before it was done."""
+
+
 def expect(holds: object, expected: str, got: object) -> None:
     """Raise a `ModelError` that says what was expected and what came, unless the condition holds."""
     if not holds:

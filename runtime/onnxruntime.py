@@ -13,6 +13,7 @@ import numpy as np
 import armlet
 from armlet.errors import InputError, ModelError
 from armlet.graph.tensor import TensorInfo
+from armlet.host.stopping import StopFlag, check_stop, watching
 from armlet.model.loader import load
 
 __version__ = armlet.__version__
@@ -71,9 +72,18 @@ class SessionOptions:
 
 @dataclass
 class RunOptions:
-    """Accepted, and without effect."""
+    """Setting `terminate`, from any thread, stops the calls that were given these options."""
 
     log_severity_level: int = -1
+    _stop: StopFlag = field(default_factory=StopFlag, init=False, repr=False)
+
+    @property
+    def terminate(self) -> bool:
+        return bool(self._stop)
+
+    @terminate.setter
+    def terminate(self, value: bool) -> None:
+        self._stop.value = bool(value)
 
 
 @dataclass(frozen=True)
@@ -137,13 +147,21 @@ class InferenceSession:
     ) -> list[np.ndarray]:
         """The named outputs in that order, or all of them."""
         try:
-            outputs = self.model.run(input_feed)
+            outputs = self.model.run(input_feed) if run_options is None else self._run_until(input_feed, run_options)
         except InputError as error:
             raise InvalidArgument(str(error)) from error
         try:
             return [outputs[name] for name in output_names] if output_names else [*outputs.values()]
         except KeyError as error:
             raise InvalidArgument(f"expected outputs among {list(outputs)}, got {error}") from None
+
+    def _run_until(self, feed: Mapping[str, Any], options: RunOptions) -> dict[str, np.ndarray]:
+        if not isinstance(options, RunOptions):
+            raise InvalidArgument(f"expected armlet.onnxruntime's RunOptions, got {type(options).__name__}")
+        with watching(options._stop):
+            outputs = self.model.run(feed)
+            check_stop()  # the flag may have been set during native code
+        return outputs
 
     def get_inputs(self) -> list[NodeArg]:
         return list(map(_node_arg, self.model.inputs))

@@ -12,6 +12,7 @@ from armlet.backend.workload import DirectCall, QueueDescriptor, TensorHandle, W
 from armlet.errors import InputError
 from armlet.graph import Layer, Tensor
 from armlet.host.memory import allocate, plan_arena
+from armlet.host.stopping import check_stop
 from armlet.options import Options
 from armlet.planning.planned import PlannedGraph, lifetimes
 
@@ -112,6 +113,7 @@ class Plan:
         self, inputs: Mapping[str, np.ndarray], into: Arrays | None = None, observer: Observer | None = None
     ) -> Arrays:
         """The outputs, in fresh arrays or those of `into`, which must not overlap the inputs."""
+        check_stop()
         direct, idle = self.direct, self._idle
         if direct and not into and not observer and (outputs := direct({x: inputs[x] for x in self.inputs})):
             return outputs
@@ -148,6 +150,7 @@ class Plan:
         for workload, layer, backend in zip(
             self.workloads, self.planned.graph.layers, self.planned.backends, strict=True
         ):
+            check_stop()
             if observer and observer.events is not None:
                 observer.events += workload.profile(memory, backend)
             else:

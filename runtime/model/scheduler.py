@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import multiprocessing.util
 import sys
 import threading
 from collections import deque
@@ -19,6 +20,7 @@ PRIORITIES = ("high", "medium", "low")
 
 _TURNS = 3  # as in Arm NN, a priority yields once to those below after this many jobs, so that none starves
 _LINGER_SECONDS = 1.0
+_EXIT_PRIORITY = 100  # before multiprocessing closes its queues and pools, to which callbacks may send results
 
 
 class Future(concurrent.futures.Future[Arrays]):
@@ -51,6 +53,7 @@ class Scheduler:
         self._turns = dict.fromkeys(PRIORITIES, 0)
         self._workers: set[threading.Thread] = set()
         self._running = 0
+        self._flushing = False
 
     def submit(self, call: Callable[[], Arrays], priority: str, timeout: float | None) -> Future:
         if not isinstance(priority, str) or priority.lower() not in PRIORITIES:
@@ -58,10 +61,11 @@ class Scheduler:
         if timeout is not None and not (isinstance(timeout, int | float) and 0 <= timeout <= threading.TIMEOUT_MAX):
             raise OptionError(f"expected a timeout in seconds or None, got {timeout!r}")
         future = Future()
+        future.add_done_callback(self._drop_if_cancelled)
         with self._changed:
             # A callback that waited for room would be waiting for its own thread.
             exempt = threading.current_thread() in self._workers
-            if not self._changed.wait_for(lambda: exempt or self._closed or self._waiting < self._size, timeout):
+            if not self._changed.wait_for(lambda: exempt or self._closed or self._has_room, timeout):
                 raise LimitError(f"the queue is full, with {self._size} calls; load(queue_size=...) lengthens it")
             if self._closed:
                 raise ClosedError("the model is closed")
@@ -93,6 +97,31 @@ class Scheduler:
             for worker in workers:
                 worker.join()
 
+    def flush(self) -> None:
+        """Wait for every job and its callbacks. Other threads' new jobs are held back until then, not refused."""
+        with self._changed:
+            self._flushing = True
+            try:
+                self._changed.wait_for(lambda: not self._waiting and not self._running)
+            finally:
+                self._flushing = False
+                self._changed.notify_all()
+
+    def _drop_if_cancelled(self, future: concurrent.futures.Future[Arrays]) -> None:
+        """Give up the job's place and its inputs now, instead of when its turn would have come."""
+        if not future.cancelled():
+            return
+        with self._changed:
+            for queue in self._queues.values():
+                if job := next((job for job in queue if job[0] is future), None):
+                    queue.remove(job)
+                    future.set_running_or_notify_cancel()  # `concurrent.futures.wait` is only told by this
+                    self._changed.notify_all()
+
+    @property
+    def _has_room(self) -> bool:
+        return self._waiting < self._size and not self._flushing
+
     @property
     def _waiting(self) -> int:
         return sum(map(len, self._queues.values()))
@@ -122,9 +151,12 @@ class Scheduler:
             job = [self._take()]  # handed over, so that no frame here keeps the model alive
             self._running += 1
             self._changed.notify_all()
-        _run(job)
-        with self._changed:
-            self._running -= 1
+        try:
+            _run(job)
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
         return True
 
 
@@ -150,3 +182,21 @@ def _close_all() -> None:
     """No worker may be in native code while the interpreter frees its memory. After Ctrl-C, queued jobs are dropped."""
     for scheduler in list(_schedulers):
         scheduler.close(drain=not hasattr(sys, "last_value"))
+
+
+def _flush_all() -> None:
+    """A child of multiprocessing ends without `atexit`. This runs while its other threads may still submit calls."""
+    failed = sys.exception() is not None and not isinstance(sys.exception(), SystemExit)
+    for scheduler in list(_schedulers):
+        if failed:
+            scheduler.close(drain=False)
+        else:
+            scheduler.flush()
+
+
+def _at_child_exit(action: Callable[[], None]) -> None:
+    multiprocessing.util.Finalize(None, action, exitpriority=_EXIT_PRIORITY)
+
+
+_at_child_exit(_flush_all)
+multiprocessing.util.register_after_fork(_flush_all, _at_child_exit)  # a child starts with no finalisers

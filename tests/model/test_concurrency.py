@@ -2,8 +2,10 @@ import asyncio
 import multiprocessing
 import pickle
 import signal
+import subprocess
+import sys
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -141,15 +143,20 @@ def test_the_queue_is_bounded_and_a_cancelled_call_never_runs(monkeypatch):
     with gate.model, ThreadPoolExecutor(1) as pool:
         gate.occupy()
         gate.model.submit(1)
-        assert gate.model.submit(2).cancel()
+        cancelled = gate.model.submit(2)
         with pytest.raises(armlet.LimitError, match="queue is full"):
             gate.model.submit(3, timeout=0)
+        held_up = pool.submit(gate.model.submit, 5)
+        assert cancelled.cancel()
+        assert wait([cancelled], timeout=0).done == {cancelled}
+        assert held_up.result(PATIENCE).cancel()
+        gate.model.submit(3, timeout=0)
         with pytest.raises(armlet.OptionError, match="priority"):
             gate.model.submit(3, priority="urgent")
         blocked = pool.submit(gate.model.submit, 4)
         gate.opened.set()
         assert blocked.result(PATIENCE).result(PATIENCE)["y"] == 4
-    assert gate.order == [0, 1, 4]
+    assert gate.order == [0, 1, 3, 4]
 
 
 def test_errors_reach_the_caller_and_leave_the_state_intact(monkeypatch):
@@ -251,6 +258,34 @@ model = armlet.load(net, "ref", workers=1, queue_size=2000)
 def test_exit_finishes_the_queue():
     code = SLOW + "for _ in range(5): model.submit(0.02).add_done_callback(lambda f: print(f.exception()))"
     assert python(code).split() == ["None"] * 5
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_multiprocessing_child_finishes_its_queue_unless_it_fails(tmp_path, method):
+    code = """
+import multiprocessing, sys
+def work(results, ending):
+    results.put("start")
+    for _ in range(2000 if ending is KeyError else 5):
+        model.submit(0.3 if ending is KeyError else 0.02).add_done_callback(lambda f: f.cancelled() or results.put(1))
+    if ending:
+        raise ending
+if __name__ == "__main__":
+    model.submit(0).result()
+    context = multiprocessing.get_context(sys.argv[1])
+    for ending in (None, SystemExit, KeyError):
+        results = context.Queue()
+        child = context.Process(target=work, args=(results, ending))
+        child.start()
+        child.join()
+        results.put("end")
+        print(child.exitcode, list(iter(results.get, "end")).count(1))
+"""
+    (tmp_path / "script.py").write_text(SLOW + code)
+    printed = subprocess.check_output([sys.executable, tmp_path / "script.py", method], text=True, timeout=PATIENCE)
+    *normal, failed = (list(map(int, line.split())) for line in printed.splitlines())
+    assert normal == [[0, 5], [0, 5]]
+    assert failed[0] == 1 and failed[1] < 2000
 
 
 @pytest.mark.parametrize("block", ["if True", "with model"])
