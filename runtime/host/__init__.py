@@ -1,1 +1,1 @@
-"""What armlet needs of the machine: memory, files, the compile cache's folder and forks."""
+"""What armlet needs of the machine: CPUs, memory, files, the compile cache's folder, forks and stopping calls."""
