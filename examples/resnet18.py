@@ -55,7 +55,7 @@ def main(photo: Path) -> None:
 
     weights = load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
     labels = json.loads(Path(hf_hub_download("microsoft/resnet-50", "config.json")).read_bytes())["id2label"]
-    model = armlet.load(resnet18(weights), backends=["neon"])
+    model = armlet.load(resnet18(weights), backends=["neon"], cache=True)
 
     with Image.open(photo) as image:
         upright = ImageOps.exif_transpose(image).convert("RGB")

@@ -128,6 +128,9 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[Any] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        cache: bool | None = None,
+        trusted: bool = False,
         **_tuning: Any,
     ) -> None:
         self._options = sess_options or SessionOptions()
@@ -137,6 +140,8 @@ class InferenceSession:
             path_or_bytes,
             threads=self._options.intra_op_num_threads or None,
             optimize=self._options.graph_optimization_level != GraphOptimizationLevel.ORT_DISABLE_ALL,
+            cache=cache,
+            trusted=trusted,
         )
         sizes = self._options._axis_sizes
         if fixed := [x for x in self.model.inputs if not sizes.keys().isdisjoint(x.signature)]:

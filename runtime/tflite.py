@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 
 from armlet.errors import ArmletError
 from armlet.graph import Graph, Tensor
-from armlet.model.loader import load, read_network
+from armlet.model.loader import load, may_cache, private_copy, read_network
 from armlet.model.model import Model
 
 Details = dict[str, Any]
@@ -124,6 +124,8 @@ class Interpreter:
         experimental_preserve_all_tensors: bool = False,
         *,
         signature: str | None = None,
+        cache: bool | None = None,
+        trusted: bool = False,
         **_tuning: bool,
     ) -> None:
         source = model_path or model_content
@@ -135,17 +137,22 @@ class Interpreter:
         (chosen, *_) = experimental_delegates or [Delegate(("ref",) if is_plain else ("neon", "ref"), None)]
         if not isinstance(chosen, Delegate):
             raise InterpreterError(f"expected a delegate from armlet.tflite.load_delegate, got {chosen!r}")
-        self._source = source
+        self._cache = may_cache(source, cache)
         self._settings = Delegate(chosen.backends, chosen.threads or (None if num_threads == -1 else num_threads))
         self._preserves_all = experimental_preserve_all_tensors
         with _as_interpreter_error():
             network = _with_every_tensor(read_network(source, signature=signature)) if self._preserves_all else source
-            self.model = load(network, *self._settings, signature=signature)
+            self.model = load(network, *self._settings, signature=signature, cache=self._cache, trusted=trusted)
         metadata: dict[str, Any] = self.model.metadata
         if metadata.get("format") != "tflite":
             raise InterpreterError("expected a TFLite model, got one of another format")
         self._tensors: list[Details] = metadata["tensors"]
         self._signatures: dict[str, Details] = metadata["signatures"]
+        self._source: Any = source
+        is_compiled = str(model_path).endswith(".armlet")  # it holds one signature only
+        if signature is None and not is_compiled and any(entry["subgraph"] for entry in self._signatures.values()):
+            with _as_interpreter_error():  # those load on first use, when the file may have changed or gone
+                self._source = private_copy(source, self._cache)
         self._inputs: dict[str, int] = metadata["inputs"]
         self._outputs: dict[str, int] = metadata["outputs"]
         self._output_names = {index: name for name, index in self._outputs.items()}
@@ -303,7 +310,7 @@ class Interpreter:
         entry = self._signatures[key]
         subgraph = entry["subgraph"]
         if subgraph and subgraph not in self._other_subgraphs:
-            other = Interpreter(self._source, None, [self._settings], signature=key)  # type: ignore[arg-type]
+            other = Interpreter(self._source, None, [self._settings], signature=key, cache=self._cache)
             other._resources, self._other_subgraphs[subgraph] = self._resources, other
         return SignatureRunner(self._other_subgraphs.get(subgraph, self), entry["inputs"], entry["outputs"])
 

@@ -140,10 +140,10 @@ def refusal(error: Exception) -> str:
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 
-def start(engine: str, path: str, threads: int, backends: tuple[str, ...]) -> Runner:
-    """Load a model on "armlet" or on a peer. Only armlet has `backends`."""
+def start(engine: str, path: str, threads: int, backends: tuple[str, ...], trusted: bool = False) -> Runner:
+    """Load a model on "armlet" or on a peer. Only armlet has `backends` and `trusted`."""
     if engine in PEERS:
         return PEERS[engine].start(path, threads)
     import armlet
 
-    return armlet.load(path, backends, threads).run
+    return armlet.load(path, backends, threads, trusted=trusted).run

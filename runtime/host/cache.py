@@ -43,8 +43,12 @@ def digest(*parts: Buffer) -> bytes:
     return stream_digest(parts)
 
 
+def new_hasher() -> blake2b:
+    return blake2b(digest_size=20)
+
+
 def stream_digest(parts: Iterable[Buffer]) -> bytes:
-    hasher = blake2b(digest_size=20)
+    hasher = new_hasher()
     for part in parts:
         hasher.update(part)
     return hasher.digest()

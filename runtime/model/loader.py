@@ -20,9 +20,6 @@ from armlet.storage.source import Source
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph
 
-# A smaller hand-built network is quick to plan, and a second copy of its weights does not matter.
-_CACHE_NETWORKS_FROM_BYTES = 1 << 20
-
 
 def load(
     source: ModelSource,
@@ -34,20 +31,25 @@ def load(
     optimize: bool = True,
     limits: Limits | None = None,
     signature: str | None = None,
-    cache: bool = True,
+    cache: bool | None = None,
+    trusted: bool = False,
     queue_size: int = 64,
     workers: int | None = None,
 ) -> Model:
     """Load a .tflite, .onnx or .armlet file, the bytes of a TFLite or ONNX model, or a `Network`.
 
     `backends` is an order of preference, and no other backend is used. `shapes` replaces the declared shapes of the
-    inputs that it names. `cache=False` keeps the network and its plans out of the compile cache.
+    inputs that it names. `cache` says whether the network and its plans go to the compile cache; by default, only a
+    file's do. `trusted=True` runs the machine code in a .armlet file, instead of compiling its network again.
     `queue_size` and `workers` are for `Model.submit`.
     """
     options = Options(backend_order(backends), threads, target, optimize, limits=limits or Limits())
     queue = QueueOptions(queue_size, workers)
+    if not isinstance(trusted, bool):  # a setting such as "false" must not pass for a yes
+        raise OptionError(f"expected trusted to be True or False, got {trusted!r}")
+    cache = may_cache(source, cache)
     with within_memory():
-        return Model(open_source(source, options, signature, cache), options, shapes, cache, queue)
+        return Model(open_source(source, options, signature, cache, trusted), options, shapes, cache, queue)
 
 
 def read_network(source: ModelSource, limits: Limits | None = None, signature: str | None = None) -> Graph:
@@ -56,17 +58,36 @@ def read_network(source: ModelSource, limits: Limits | None = None, signature: s
         return open_source(source, Options(limits=limits or Limits()), signature, use_cache=False).network()
 
 
+def may_cache(source: ModelSource, cache: bool | None) -> bool:
+    """What was never in a file may have been decrypted, and must not reach the disk unasked."""
+    return isinstance(source, str | os.PathLike) if cache is None else cache
+
+
+def private_copy(source: str | os.PathLike[str] | bytes, use_cache: bool) -> bytes | memoryview:
+    """A model's bytes as they are now, to load later. They are mapped from the cache if they can be."""
+    if not isinstance(source, str | os.PathLike):
+        return bytes(source)
+    with files.open_model(os.fsdecode(source)) as file:
+        data = file.read()
+    if not use_cache:
+        return data
+    key = f"file {compile_cache.digest(data).hex()}"
+    if (stored := compile_cache.read(key)) is None:
+        compile_cache.write(key, data)
+    return stored or compile_cache.read(key) or data
+
+
 def backend_order(backends: Sequence[str]) -> tuple[str, ...]:
     names = [backends] if isinstance(backends, str) or not isinstance(backends, Iterable) else backends
     return tuple(dict.fromkeys(map(canonical_name, names)))
 
 
-def open_source(source: ModelSource, options: Options, signature: str | None, use_cache: bool) -> Source:
+def open_source(
+    source: ModelSource, options: Options, signature: str | None, use_cache: bool, trusted: bool = False
+) -> Source:
     if isinstance(source, Graph):
         options.limits.check("layers", len(source.layers), "the number of layers")
-        constants = {x for layer in source.layers for x in layer.inputs if x.value is not None}
-        large = sum(x.info.nbytes for x in constants) >= _CACHE_NETWORKS_FROM_BYTES
-        return Source.stored(source, None, options.backends) if use_cache and large else Source(source)
+        return Source.stored(source, None, options.backends) if use_cache else Source(source)
     if isinstance(source, bytes | bytearray | memoryview):
         return _imported(bytes(source), "", options, signature, use_cache)
     if not isinstance(source, str | os.PathLike):
@@ -76,7 +97,7 @@ def open_source(source: ModelSource, options: Options, signature: str | None, us
         if formats.identify(file.read(formats.HEAD_BYTES), path) == "armlet":
             if signature is not None:
                 raise OptionError(f"expected no signature, since compiling chose one, got {signature!r}")
-            return Source(formats.open_compiled(file, use_cache), options.backends)
+            return Source(formats.open_compiled(file, use_cache), options.backends, trusted)
         if use_cache:
             key = _cache_key(compile_cache.stream_digest(files.pieces(file)), options, signature)
             if found := _cached(key, path, options):

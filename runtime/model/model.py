@@ -68,7 +68,7 @@ class Model(Locked):
         states = {_STATE + info.name: info for info in interface.states}
         self._memory = ModelMemory(dict(zip(states, interface.initial_state, strict=True)))
         infos = {info.name: info for info in self._inputs} | states
-        store = store or (StoredPlans(source.container, use_cache) if source.container else PlanStore())
+        store = store or (StoredPlans(source.container, use_cache, source.trusted) if source.container else PlanStore())
         executable = Executable(partial(_stateless, source), infos, options, store)
         self._loaded: tuple[Source, Executable] | None = source, executable
         self._scheduler: Scheduler | None = None

@@ -52,8 +52,18 @@ def read_header(head: Buffer, size: int) -> tuple[int, int]:
     return checksum, index_size
 
 
+def read_index(text: Buffer) -> tuple[dict[str, str], dict[str, tuple[int, int]]]:
+    """The blob of each section, and the start and size of each blob."""
+    try:
+        index = json.loads(bytes(text))
+        sections = {name: str(blob) for name, blob in index["sections"].items()}
+        return sections, {name: (int(start), int(size)) for name, (start, size) in index["blobs"].items()}
+    except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
+        raise ModelError(f"the file's index is malformed: {error!r}") from error
+
+
 class Container(Blobs):
-    """Blobs by name, as views of the data. Whoever supplies the data has checked its checksum."""
+    """Blobs by name, as views of the data. Whoever supplies the data has checked it against their names."""
 
     def __init__(self, data: memoryview) -> None:
         if np.frombuffer(data, np.uint8).ctypes.data % ALIGNMENT:
@@ -63,12 +73,7 @@ class Container(Blobs):
         self.identity = cache.digest(data[: HEADER.size + index_size]).hex()
         """Stands for the whole content, since the index lists every blob's digest."""
         self._body = data[HEADER.size + aligned(index_size) :]
-        try:
-            index = json.loads(bytes(data[HEADER.size : HEADER.size + index_size]))
-            self.sections: dict[str, str] = {name: str(blob) for name, blob in index["sections"].items()}
-            self._places = {name: (int(start), int(size)) for name, (start, size) in index["blobs"].items()}
-        except (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError) as error:
-            raise ModelError(f"the file's index is malformed: {error!r}") from error
+        self.sections, self._places = read_index(data[HEADER.size : HEADER.size + index_size])
 
     @classmethod
     def cached(cls, key: str) -> Container | None:
@@ -84,7 +89,7 @@ class Container(Blobs):
     @classmethod
     def mirrored(cls, identity: str, pieces: Iterable[Buffer]) -> Container | None:
         """The cache's copy of a container from elsewhere, which is made from the pieces if need be."""
-        key = f"copy {identity}"
+        key = f"checked copy {identity}"
         return cls.cached(key) or cls.stored(key, pieces)
 
     def __getitem__(self, name: str) -> memoryview:

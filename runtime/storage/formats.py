@@ -1,6 +1,6 @@
 """Telling the formats of model files apart, and saying what a file is when it is not a model."""
 
-import mmap
+import itertools
 import os
 import zlib
 from collections.abc import Iterator
@@ -9,10 +9,12 @@ from typing import BinaryIO
 from armlet.errors import ModelError, expect
 from armlet.host import cache
 from armlet.host.files import pieces
-from armlet.storage.container import HEADER, MAGIC, Container, read_header
+from armlet.host.memory import aligned, allocate
+from armlet.storage.container import HEADER, MAGIC, Container, read_header, read_index
 
 COMPILED_SUFFIX = ".armlet"
 HEAD_BYTES = 512
+_PIECE_BYTES = 1 << 16
 
 _IMPOSTORS = {
     (b"version https://git-lfs",): "a Git LFS pointer, not the model: run `git lfs pull`",
@@ -40,7 +42,7 @@ def identify(head: bytes, name: str) -> str:
             return "armlet"
         raise ModelError(
             f"{what} is a compiled armlet model, which holds native code. It is only loaded from a file whose name"
-            f" ends in {COMPILED_SUFFIX}, so rename it if you trust it"
+            f" ends in {COMPILED_SUFFIX}, so rename it"
         )
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     for starts, description in _IMPOSTORS.items():
@@ -53,28 +55,53 @@ def identify(head: bytes, name: str) -> str:
 
 
 def open_compiled(file: BinaryIO, use_cache: bool) -> Container:
-    """A checked .armlet file, memory-mapped.
+    """A checked copy of a .armlet file: mapped from the cache, or else in memory.
 
-    Writing over a mapped file would crash its readers. So a file that can be written is mapped through a private copy
-    in the cache, or else read into memory.
+    The file itself is never mapped. Whatever its permissions or its mount say, someone can write over it.
     """
-    status = os.fstat(file.fileno())
+    size = os.fstat(file.fileno()).st_size
     file.seek(0)
     header = file.read(HEADER.size)
-    expected, index_size = read_header(header, status.st_size)
-    identity = cache.digest(header, file.read(index_size)).hex()
+    expected, index_size = read_header(header, size)
+    index = file.read(index_size)
+    checksum = zlib.crc32(index)
+    for piece in pieces(file, HEADER.size + index_size):
+        checksum = zlib.crc32(piece, checksum)
+    expect(checksum == expected, f"the checksum {expected:08x}", f"{checksum:08x}: the file is damaged")
 
-    def verified() -> Iterator[bytes]:
-        checksum = 0
-        yield header
-        for piece in pieces(file, HEADER.size):
-            checksum = zlib.crc32(piece, checksum)
+    def content() -> Iterator[bytes]:
+        return itertools.chain([header, index], _verified_body(file, index, size))
+
+    if use_cache and (copy := Container.mirrored(cache.digest(header, index).hex(), content())):
+        return copy
+    data, position = allocate(size).data, 0
+    for piece in content():
+        data[position : position + len(piece)] = piece
+        position += len(piece)
+    return Container(data)
+
+
+def _verified_body(file: BinaryIO, index: bytes, size: int) -> Iterator[bytes]:
+    """All that follows the index, provided that each blob has the digest that names it.
+
+    The cache and new plans take a blob's name for its content. Under a false one, a file could pass its own bytes off
+    as another file's weights, or as code that was compiled here.
+    """
+
+    def up_to(end: int) -> Iterator[bytes]:
+        expect(file.tell() <= end <= size, "blobs that lie apart and within the file", f"a boundary at {end:,}")
+        while left := end - file.tell():
+            piece = file.read(min(left, _PIECE_BYTES))
+            expect(piece, f"{size:,} bytes", "fewer: the file changed while it was being read")
             yield piece
-        expect(checksum == expected, f"the checksum {expected:08x}", f"{checksum:08x}: the file is damaged")
 
-    for _ in verified():
-        pass
-    if not status.st_mode & 0o222 or os.fstatvfs(file.fileno()).f_flag & os.ST_RDONLY:
-        return Container(memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))
-    copy = Container.mirrored(identity, verified()) if use_cache else None
-    return copy or Container(memoryview(b"".join(verified())))
+    file.seek(HEADER.size + len(index))
+    first = HEADER.size + aligned(len(index))
+    for name, (start, length) in sorted(read_index(index)[1].items(), key=lambda item: item[1]):
+        yield from up_to(first + start)
+        hasher = cache.new_hasher()
+        for piece in up_to(first + start + length):
+            hasher.update(piece)
+            yield piece
+        expect(hasher.hexdigest() == name, f"a blob with the digest {name[:40]!r}", "another: the file was altered")
+    yield from up_to(size)

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from armlet.backend.registry import get_backend
-from armlet.errors import ArmletError, UnsupportedError
+from armlet.errors import ArmletError, UnsupportedError, malformed
 from armlet.host.memory import aligned_copy
 from armlet.host.sources import build_digest
 from armlet.ops.precompiled import Precompiled
@@ -24,6 +25,13 @@ from armlet.storage.container import Container, pack
 Planner = Callable[[Options], PlannedSegment]
 
 _SHARE_FROM_BYTES = 1 << 16
+
+
+class _Needs(NamedTuple):
+    """What a plan in a .armlet file was made with."""
+
+    backends: tuple[str, ...]
+    has_code: bool
 
 
 class PlanStore:
@@ -60,17 +68,21 @@ class StoredPlans(PlanStore):
     Its arrays go to an entry of their own, which the plans for other sizes refer to.
     """
 
-    def __init__(self, source: Container, use_cache: bool) -> None:
+    def __init__(self, source: Container, use_cache: bool, trusted: bool) -> None:
         super().__init__()
         self._source = source
         self._use_cache = use_cache
+        self._trusted = trusted
         self._weights: dict[str, Container] = {}
 
     def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedSegment:
         try:
-            segment = self._shipped(key, options)
-            if segment or not self._use_cache:
-                return segment or super().fetch(key, position, options, planner)
+            if not self._trusted:
+                planner = functools.partial(self._plan_untrusted, key, planner)
+            elif needs := self._shipped_needs(key, options):
+                return decode(self._source.sections[f"plan {key}"], self._source, needs.backends, code=True)
+            if not self._use_cache:
+                return super().fetch(key, position, options, planner)
             entry = self._cache_key("plan", key, options)
             segment = self._cached(entry, options)
             if segment is None:
@@ -82,18 +94,26 @@ class StoredPlans(PlanStore):
         finally:
             self._source.release_pages()
 
-    def _shipped(self, key: str, options: Options) -> PlannedSegment | None:
+    def _plan_untrusted(self, key: str, planner: Planner, options: Options) -> PlannedSegment:
+        with suppress(ArmletError):  # only the network has to make sense
+            if (needs := self._shipped_needs(key, options)) and needs.has_code:
+                _suggest_trust()
+        return planner(options)
+
+    def _shipped_needs(self, key: str, options: Options) -> _Needs | None:
+        """None, unless the file has a plan of this name that suits the options and this machine."""
         source = self._source
         if f"plan {key}" not in source.sections or not options.optimize or options.rewrites is not None:
             return None
-        build, asked, fingerprints = decode(source.sections[f"needs {key}"], source)
-        if build != build_digest() or asked != options.backends[: len(asked)]:
-            return None
-        for name, fingerprint in fingerprints.items():
-            backend = get_backend(name)
-            if not backend.can_run(fingerprint) or (options.target and backend.fingerprint(options) != fingerprint):
+        with malformed("the description of a stored plan"):
+            build, asked, fingerprints = decode(source.sections[f"needs {key}"], source)
+            if build != build_digest() or asked != options.backends[: len(asked)] or fingerprints.keys() - {*asked}:
                 return None
-        return decode(source.sections[f"plan {key}"], source, asked, code=True)
+            for name, wanted in fingerprints.items():
+                backend = get_backend(name)
+                if not backend.can_run(wanted) or (options.target and backend.fingerprint(options) != wanted):
+                    return None
+        return _Needs(asked, bool(fingerprints))
 
     def _cache_key(self, kind: str, name: str, options: Options) -> str:
         fingerprint = get_backend(options.backends[0]).fingerprint(options)
@@ -144,6 +164,16 @@ class StoredPlans(PlanStore):
                 self._weights[key] = container
         found: list[Any] = [self._weights[key] for key in keys if key in self._weights]
         return ChainMap(entry, *found, self._source)  # type: ignore[arg-type]
+
+
+@functools.cache  # once in a process
+def _suggest_trust() -> None:
+    import logging
+
+    logging.getLogger("armlet").warning(
+        "armlet is compiling a .armlet file that already holds code for this machine. "
+        "If you trust whoever made the file, load it with trusted=True or --trusted to run that code."
+    )
 
 
 def shipped_sections(

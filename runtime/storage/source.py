@@ -17,8 +17,10 @@ from armlet.storage.container import Container, pack
 class Source:
     """A network in memory, or in a container from which it is decoded on first use."""
 
-    def __init__(self, content: Graph | Container, backends: Sequence[str] = ()) -> None:
+    def __init__(self, content: Graph | Container, backends: Sequence[str] = (), trusted: bool = False) -> None:
         self._backends = backends
+        self.trusted = trusted
+        """Whether the plans in the container, which hold machine code, may be used."""
         self._network: Graph | None = None
         self.container: Container | None = None
         if isinstance(content, Graph):
@@ -69,12 +71,12 @@ class Source:
     def mapped(self) -> Source:
         """The same source with its container in the cache, where processes share it, instead of in memory."""
         copy = self.container and Container.mirrored(self.container.identity, [self.container.data])
-        return Source(copy, self._backends) if copy else self
+        return Source(copy, self._backends, self.trusted) if copy else self
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self.container is None:
             return Source, (self._network,)
-        return _unpickled, (bytes(self.container.data), self._backends)
+        return _unpickled, (bytes(self.container.data), self._backends, self.trusted)
 
 
 def network_sections(network: Graph, blobs: dict[str, memoryview], backends: Sequence[str]) -> dict[str, str]:
@@ -85,5 +87,5 @@ def network_sections(network: Graph, blobs: dict[str, memoryview], backends: Seq
     }
 
 
-def _unpickled(data: bytes, backends: Sequence[str]) -> Source:
-    return Source(Container(memoryview(data)), backends)
+def _unpickled(data: bytes, backends: Sequence[str], trusted: bool) -> Source:
+    return Source(Container(memoryview(data)), backends, trusted)

@@ -20,6 +20,6 @@ def test_a_file_compiled_on_another_architecture_runs_without_a_compiler(tmp_pat
     running = """
 import sys
 from tests.backends.test_models import digest
-print(digest(sys.argv[1], backends=["neon"]), "numba" in sys.modules)
+print(digest(sys.argv[1], backends=["neon"], trusted=True), "numba" in sys.modules)
 """
     assert python(running, path, ARMLET_CACHE_DIR=tmp_path / "board") == f"{DIGESTS[NAME]} False"

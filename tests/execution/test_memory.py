@@ -75,7 +75,7 @@ def test_a_loaded_model_holds_one_copy_of_its_weights_cold_and_warm(tmp_path, ca
 from armlet.backend import registry
 from tests import support
 armlet.register_backend("toy", support.ToyBackend)
-armlet.load(support.onnx_dense()[0].SerializeToString(), "toy").run(np.ones((2, 8)))
+armlet.load(support.onnx_dense()[0].SerializeToString(), "toy", cache=True).run(np.ones((2, 8)))
 before = resident()
 model = armlet.load(sys.argv[1], "toy")
 for rows in (1, 2, 3):

@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from numpy.testing import assert_array_equal
 import armlet
 from armlet import ops
 from armlet.storage import codec, plans
-from armlet.storage.container import Container
+from armlet.storage.container import Container, pack
 from tests.support import Bundle, dense, golden_network, integers, is_mapped, onnx_dense, python, switch
 
 GOLDEN = Path(__file__).with_name("version_1.armlet")
@@ -36,22 +37,22 @@ def shipped(toy, tmp_path):
 
 def test_stored_code_is_used_where_it_can_run(toy, shipped):
     path, check = shipped
-    check(armlet.load(path, "toy"))
-    check(armlet.load(path, ["toy", "ref"], cache=False))
+    check(armlet.load(path, "toy", trusted=True))
+    check(armlet.load(path, ["toy", "ref"], cache=False, trusted=True))
     assert not toy.compiled
 
 
 def test_anything_else_plans_again_from_the_network(toy, shipped, monkeypatch):
     path, check = shipped
-    on_ref = armlet.load(path, "ref")
+    on_ref = armlet.load(path, "ref", trusted=True)
     check(on_ref)
     assert {entry.backend for entry in on_ref.placement} == {"ref"}
-    check(armlet.load(path, "toy", target="big", cache=False))
+    check(armlet.load(path, "toy", target="big", cache=False, trusted=True))
     with monkeypatch.context() as patch:
         patch.setattr(plans, "build_digest", lambda: "a later armlet")
-        check(armlet.load(path, "toy"))
+        check(armlet.load(path, "toy", trusted=True))
     monkeypatch.setattr(toy, "can_run", lambda fingerprint: fingerprint == "big")
-    check(armlet.load(path, "toy"))
+    check(armlet.load(path, "toy", trusted=True))
     assert toy.compiled == [("big", False)] * 3
 
 
@@ -59,7 +60,9 @@ def test_compiling_for_a_cpu_that_is_not_here(toy, tmp_path):
     net, meaning = dense()
     armlet.compile(net, tmp_path / "model.armlet", target="huge", backends="toy")
     toy.cpu = "huge"
-    assert_array_equal(armlet.load(tmp_path / "model.armlet", "toy").run(integers(2, 8))["y"], meaning(integers(2, 8)))
+    assert_array_equal(
+        armlet.load(tmp_path / "model.armlet", "toy", trusted=True).run(integers(2, 8))["y"], meaning(integers(2, 8))
+    )
     assert toy.compiled == [("huge", False)]
 
 
@@ -68,7 +71,7 @@ def test_a_file_compiled_by_neon_starts_without_numba(tmp_path):
     armlet.compile(net, tmp_path / "model.armlet")
     code = """
 import sys, numpy as np, armlet
-model = armlet.load(sys.argv[1])
+model = armlet.load(sys.argv[1], trusted=True)
 print(model.run(np.ones((2, 8)))["y"].sum(), model.placement[0].backend, "numba" in sys.modules)
 """
     printed = python(code, tmp_path / "model.armlet", ARMLET_CACHE_DIR=tmp_path / "empty")
@@ -78,9 +81,9 @@ print(model.run(np.ones((2, 8)))["y"].sum(), model.placement[0].backend, "numba"
 def test_shapes_are_fixed_in_the_file(toy, tmp_path):
     model, meaning = onnx_dense(rows="n")
     armlet.compile(model.SerializeToString(), tmp_path / "model.armlet", shapes={"x": (5, 8)}, backends="toy")
-    loaded = armlet.load(tmp_path / "model.armlet", "toy")
+    loaded = armlet.load(tmp_path / "model.armlet", "toy", trusted=True)
     assert (loaded.inputs[0].shape, loaded.outputs[0].shape, len(toy.compiled)) == ((5, 8), (5, 8), 1)
-    resized = armlet.load(tmp_path / "model.armlet", "toy", shapes={"x": (None, 8)})
+    resized = armlet.load(tmp_path / "model.armlet", "toy", shapes={"x": (None, 8)}, trusted=True)
     assert_array_equal(resized.run(integers(3, 8))["y"], meaning(integers(3, 8)))
 
 
@@ -88,28 +91,70 @@ def test_examples_bring_the_plans_that_depend_on_data(toy, tmp_path):
     feeds = [{"x": [1, 2, 3], "rate": rate} for rate in (16000, 8000)]
     armlet.compile(switch(), tmp_path / "model.armlet", examples=feeds, backends="toy")
     toy.compiled.clear()
-    model = armlet.load(tmp_path / "model.armlet", "toy")
+    model = armlet.load(tmp_path / "model.armlet", "toy", trusted=True)
     assert [model.run(feed)["y"].tolist() for feed in feeds] == [[2, 4, 6], [-1, -2, -3]]
     assert not toy.compiled
 
 
-def test_a_file_that_nobody_can_write_is_mapped_in_place(shipped, cache_folder):
+def test_stored_code_is_not_used_unless_trusted_and_that_is_said_once(toy, shipped, caplog):
     path, check = shipped
-    path.chmod(0o444)
-    model = armlet.load(path, "toy")
-    check(model)
-    weights = model.plans[0].planned.graph.layers[0].op.graph.layers[0].inputs[1].value
-    assert is_mapped(weights)
-    assert weights.ctypes.data % 64 == 0
-    assert not cache_folder.exists()
+    plans._suggest_trust.cache_clear()
+    check(armlet.load(path, "ref"))
+    check(armlet.load(path, "toy", target="big", cache=False))
+    assert not caplog.messages  # trust would have saved neither anything
+    toy.compiled.clear()
+    for _ in range(2):
+        check(armlet.load(path, "toy", cache=False))
+    assert toy.compiled == [("big", False)] * 2
+    (message,) = caplog.messages
+    assert "trusted=True" in message
+
+
+def test_nothing_is_said_once_the_cache_has_the_plan(toy, shipped, caplog):
+    armlet.load(shipped[0], "toy")
+    plans._suggest_trust.cache_clear()
+    caplog.clear()
+    armlet.load(shipped[0], "toy")
+    assert (len(toy.compiled), caplog.messages) == (1, [])
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_a_pickled_model_is_trusted_as_much_as_it_was(toy, shipped, trusted):
+    path, check = shipped
+    check(pickle.loads(pickle.dumps(armlet.load(path, "toy", cache=False, trusted=trusted))))
+    assert len(toy.compiled) == (0 if trusted else 2)
+    with pytest.raises(armlet.OptionError, match="True or False"):
+        armlet.load(path, "toy", trusted="false")
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
-def test_writing_over_the_file_does_not_disturb_a_loaded_model(shipped, use_cache):
+def test_a_blob_under_a_false_name_is_refused(shipped, use_cache):
+    path, _ = shipped
+    container = Container(memoryview(path.read_bytes()))
+    name = max(container, key=lambda name: len(container[name]))
+    path.write_bytes(b"".join(pack(container.sections, {**container, name: memoryview(bytes(len(container[name])))})))
+    with pytest.raises(armlet.ModelError, match="altered"):
+        armlet.load(path, "toy", cache=use_cache)
+
+
+def test_the_weights_are_mapped_from_the_cache(shipped):
+    model = armlet.load(shipped[0], "toy", trusted=True)
+    weights = model.plans[0].planned.graph.layers[0].op.graph.layers[0].inputs[1].value
+    assert is_mapped(weights)
+    assert weights.ctypes.data % 64 == 0
+
+
+@pytest.mark.parametrize("mode", [0o644, 0o444])
+@pytest.mark.parametrize("trusted", [True, False])
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_writing_over_the_file_does_not_disturb_a_loaded_model(shipped, use_cache, trusted, mode):
     path, check = shipped
-    model = armlet.load(path, "toy", cache=use_cache)
-    path.write_bytes(b"")
+    path.chmod(mode)
+    model = armlet.load(path, "toy", cache=use_cache, trusted=trusted)
+    path.chmod(0o644)
+    path.write_bytes(bytes(path.stat().st_size))
     check(model)
+    check(model.with_shapes({"x": (None, 300)}))
 
 
 def test_code_only_runs_from_a_file_named_armlet(shipped):

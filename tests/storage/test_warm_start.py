@@ -73,14 +73,14 @@ cache.write = write
 def test_any_one_entry_may_be_lost_and_is_rebuilt(toy, cache_folder, harm):
     model, meaning = onnx_dense(WIDTH)
     data, x = model.SerializeToString(), integers(2, WIDTH)
-    armlet.load(data, "toy")
+    armlet.load(data, "toy", cache=True)
     entries = list(cache_folder.iterdir())
     assert len(entries) == 3  # the network, the packed weights and the plan
     for entry in entries:
         harm(entry)
-        assert_array_equal(armlet.load(data, "toy").run(x)["y"], meaning(x))
+        assert_array_equal(armlet.load(data, "toy", cache=True).run(x)["y"], meaning(x))
         toy.compiled.clear()
-        assert_array_equal(armlet.load(data, "toy").run(x)["y"], meaning(x))
+        assert_array_equal(armlet.load(data, "toy", cache=True).run(x)["y"], meaning(x))
         assert not toy.compiled
 
 
@@ -169,10 +169,10 @@ def test_a_registered_operator_is_called_afresh(monkeypatch):
     data = onnx_model([helper.make_node("Mystery", ["x"], ["y"])], {"x": (2,)}, {"y": (2,)}).SerializeToString()
     for function, answer in ((np.negative, [-3, -4]), (np.square, [9, 16])):
         monkeypatch.setitem(REGISTERED, "Mystery", function)
-        assert armlet.load(data, "ref").run([3, 4])["y"].tolist() == answer
+        assert armlet.load(data, "ref", cache=True).run([3, 4])["y"].tolist() == answer
     monkeypatch.delitem(REGISTERED, "Mystery")
     with pytest.raises(armlet.UnsupportedError, match="Mystery"):
-        armlet.load(data, "ref")
+        armlet.load(data, "ref", cache=True)
 
 
 @pytest.mark.parametrize("use_cache", [True, False])
@@ -191,7 +191,7 @@ def test_every_size_shares_one_copy_of_the_weights(toy, use_cache):
 
 def test_neons_weights_are_mapped_and_shared_between_sizes(monkeypatch):
     monkeypatch.undo()  # the usual cache, which has the kernels
-    model, weights = armlet.load(onnx_dense(WIDTH, "n")[0].SerializeToString(), "neon"), []
+    model, weights = armlet.load(onnx_dense(WIDTH, "n")[0].SerializeToString(), "neon", cache=True), []
     for rows in (2, 40, 41):
         model.run(integers(rows, WIDTH))
         weights.append(max(model.plans[0].planned.graph.layers[0].op.constants, key=lambda x: x.nbytes))

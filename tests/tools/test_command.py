@@ -11,6 +11,8 @@ import pytest
 from onnx import helper
 
 import armlet
+from armlet.storage import plans
+from armlet.storage.container import Container
 from armlet.tools.cli import main
 from armlet.tools.text import printable
 from tests.shared import shared_file
@@ -226,3 +228,17 @@ def test_a_closed_pipe_is_not_a_divergence(classifier, stream, arguments):
 def test_a_fault_of_its_own_is_not_a_divergence(armlet_command, classifier, monkeypatch):
     monkeypatch.setattr("armlet.tools.cli.options.Request.load", Mock(side_effect=KeyError("lost")))
     assert "KeyError: 'lost'" in armlet_command("compare", classifier, code=70)
+
+
+@pytest.mark.parametrize("command", ["run", "inspect"])
+def test_the_code_in_a_file_runs_only_if_trusted(armlet_command, classifier, tmp_path, monkeypatch, command):
+    armlet.compile(classifier, tmp_path / "m.armlet", shapes={"x": (1, 4)})
+    fetched = Mock(wraps=plans.decode)
+    monkeypatch.setattr(plans, "decode", fetched)
+    stored = Container(memoryview((tmp_path / "m.armlet").read_bytes()))
+    for flags in ([], ["--trusted"]):
+        armlet_command(command, tmp_path / "m.armlet", *flags)
+        from_file = [
+            call for call in fetched.call_args_list if getattr(call.args[1], "identity", "") == stored.identity
+        ]
+        assert any(call.kwargs.get("code") for call in from_file) == bool(flags)

@@ -76,8 +76,11 @@ def _guest(engine: str, path: str, compiled: str) -> None:
 
     from armlet.tools.feeds import random_array
 
-    feed = {info.name: random_array(info, np.random.default_rng(0)) for info in armlet.load(compiled).inputs}
-    run, mark = peers.start(engine, compiled if engine == "armlet" else path, 1, ("neon",)), ctypes.CDLL(None).syscall
+    feed = {
+        info.name: random_array(info, np.random.default_rng(0)) for info in armlet.load(compiled, trusted=True).inputs
+    }
+    run = peers.start(engine, compiled if engine == "armlet" else path, 1, ("neon",), trusted=True)
+    mark = ctypes.CDLL(None).syscall
     for _ in range(2):
         run(feed)
         mark(_MARK)

@@ -31,6 +31,7 @@ class Job:
     feeds: Sequence[peers.Arrays]
     threads: int
     backends: tuple[str, ...]
+    trusted: bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _serve(pipe: Connection, engine: str, job: Job) -> None:
     os.dup2(quiet, 1)
     os.dup2(quiet, 2)
     try:
-        run = peers.start(engine, job.path, job.threads, job.backends)
+        run = peers.start(engine, job.path, job.threads, job.backends, job.trusted)
         for feed in job.feeds:
             run(feed)
     except Exception as error:
@@ -91,7 +92,7 @@ def _serve(pipe: Connection, engine: str, job: Job) -> None:
 def measure_startup(job: Job, engines: Sequence[str]) -> dict[str, Startup]:
     with tempfile.TemporaryDirectory() as folder:
         request = Path(folder, "request")
-        request.write_bytes(pickle.dumps((job.path, job.threads, job.backends, job.feeds[0])))
+        request.write_bytes(pickle.dumps((job.path, job.threads, job.backends, job.trusted, job.feeds[0])))
         first_result = partial(_first_result, request, os.environ | {"ARMLET_CACHE_DIR": str(Path(folder, "cache"))})
         cold, _ = first_result("armlet")
         rounds = [{engine: first_result(engine) for engine in engines} for _ in range(_WARM_STARTS)]

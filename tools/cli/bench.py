@@ -11,7 +11,7 @@ import armlet
 from armlet.errors import ArmletError, OptionError
 from armlet.options import Options
 from armlet.tools.cli.machine import describe_machine
-from armlet.tools.cli.options import backends_option, comma_separated, json_option, threads_option
+from armlet.tools.cli.options import backends_option, comma_separated, json_option, threads_option, trusted_option
 from armlet.tools.cli.output import count, duration, print_json, print_line, print_table, size
 
 Row = dict[str, Any]
@@ -21,6 +21,7 @@ Row = dict[str, Any]
 @click.argument("models", metavar="[MODEL[:SHAPE,...]]...", nargs=-1)
 @backends_option
 @threads_option
+@trusted_option
 @click.option(
     "-i", "--input", "inputs", metavar="NAME=INPUT", multiple=True, help="For each model that has an input NAME."
 )
@@ -37,6 +38,7 @@ def bench(
     models: tuple[str, ...],
     backends: tuple[str, ...],
     threads: int,
+    trusted: bool,
     inputs: tuple[str, ...],
     peers: tuple[str, ...],
     seconds: float,
@@ -60,7 +62,9 @@ def bench(
     if operators:
         report |= _measure_operators(models, backends[0], threads, seconds)
     else:
-        report["models"] = [_measure_model(spec, backends, threads, inputs, peers, seconds, startup) for spec in models]
+        report["models"] = [
+            _measure_model(spec, backends, threads, trusted, inputs, peers, seconds, startup) for spec in models
+        ]
     ratios = [row["ratio"] for row in report["operators" if operators else "models"] if row["ratio"]]
     report["geometric_mean"] = statistics.geometric_mean(ratios) if ratios else None
     if as_json:
@@ -82,6 +86,7 @@ def _measure_model(
     spec: str,
     backends: tuple[str, ...],
     threads: int,
+    trusted: bool,
     inputs: Sequence[str],
     chosen_peers: Sequence[str],
     seconds: float,
@@ -96,10 +101,12 @@ def _measure_model(
         raise OptionError(f"expected none or an installed peer, one of {installed_peers()}, got {unknown[0]!r}")
     path, _, shapes = (spec, "", "") if Path(spec).exists() or ":" not in spec else spec.rpartition(":")
     click.echo(f"Measuring {Path(path).name!r}", err=True)
-    model = armlet.load(path, backends, threads)
+    model = armlet.load(path, backends, threads, trusted=trusted)
     infos = with_shapes(model.inputs, shapes.split(",") if shapes else ())
     given = [text for text in inputs if any(text.startswith(f"{info.name}=") for info in infos)]
-    job = Job(path, [read_feed(infos, given, seed=seed, partial=True).arrays for seed in range(2)], threads, backends)
+    job = Job(
+        path, [read_feed(infos, given, seed=seed, partial=True).arrays for seed in range(2)], threads, backends, trusted
+    )
     model.run(job.feeds[0])
     engines = ["armlet", *(name for name in peers_for(path) if not chosen_peers or name in chosen_peers)]
     latency, refusals = measure_latency(job, engines, seconds)

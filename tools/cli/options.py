@@ -69,6 +69,7 @@ target_option = click.option(
     metavar="NAME",
     help="A board, core or instruction set from `armlet info --targets`.  [default: this one]",
 )
+trusted_option = click.option("--trusted", is_flag=True, help="Run the machine code in a .armlet file.")
 signature_option = click.option("--signature", metavar="KEY", help="Which of a TFLite model's signatures to use.")
 
 
@@ -81,6 +82,7 @@ class Request:
     backends: tuple[str, ...]
     threads: int
     signature: str | None
+    trusted: bool
     shapes: tuple[str, ...]
     mean: tuple[float, ...] | None
     std: tuple[float, ...] | None
@@ -91,7 +93,9 @@ class Request:
 
     def load(self) -> armlet.Model:
         threads, shapes = self.threads or None, self.chosen_shapes()
-        return armlet.load(self.path, self.backends, threads, shapes=shapes, signature=self.signature)
+        return armlet.load(
+            self.path, self.backends, threads, shapes=shapes, signature=self.signature, trusted=self.trusted
+        )
 
     def sized_inputs(self) -> list[armlet.TensorInfo]:
         """The inputs at the chosen sizes, found without compiling anything."""
@@ -118,6 +122,7 @@ _REQUEST_PARAMETERS = [
     backends_option,
     threads_option,
     signature_option,
+    trusted_option,
     shapes_option,
     click.option("--mean", type=_numbers, metavar="M[,M,M]", help="Images become (pixel - mean) / std."),
     click.option("--std", type=_numbers, metavar="S[,S,S]", help="Pixels go from 0 to 255."),
