@@ -1,5 +1,6 @@
 """How a model is to be planned and run."""
 
+import os
 from dataclasses import dataclass, field
 from typing import Literal
 
