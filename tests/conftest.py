@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from armlet.backend import registry
 from tests.support import ToyBackend
+from tests.tools.models import write_classifier
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
@@ -32,3 +33,8 @@ def toy(monkeypatch, cache_folder):
 @pytest.fixture(params=[("neon", "ref"), ("ref",)], ids=["neon", "ref"])
 def backends(request):
     return request.param
+
+
+@pytest.fixture
+def classifier(tmp_path):
+    return write_classifier(tmp_path / "classifier.onnx")

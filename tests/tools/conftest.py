@@ -4,7 +4,6 @@ import pytest
 from click.testing import CliRunner
 
 from armlet.tools.cli import main
-from tests.tools.models import write_classifier
 
 
 @pytest.fixture
@@ -21,8 +20,3 @@ def armlet_command():
         return result.stdout or result.stderr
 
     return invoke
-
-
-@pytest.fixture
-def classifier(tmp_path):
-    return write_classifier(tmp_path / "classifier.onnx")
