@@ -52,7 +52,7 @@ def is_hybrid(x: Tensor, weights: Tensor) -> bool:
 
 
 def takes_zero_point(weights: Tensor, asked: bool) -> bool:
-    """Whether a convolution or a matrix product quantises its float input with a zero point.
+    """Whether a matrix product quantises its float input with a zero point.
 
     By default LiteRT leaves int8 weights to XNNPACK, which uses one whatever the file asks for.
     """

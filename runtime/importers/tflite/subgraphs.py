@@ -19,6 +19,7 @@ from armlet.importers.tflite.tensors import (
     Weights,
     block_scales,
     blocks,
+    is_packed,
     item,
     read_quantization,
     require_computable,
@@ -241,6 +242,8 @@ class Body:
         if "intermediates" in converter.options:
             intermediates = operator["intermediates"][:_INTERMEDIATES].tolist()
             options["intermediates"] = list(map(self._intermediate, intermediates))
+        if "packed_weights" in converter.options:
+            options["packed_weights"] = any(is_packed(self._record(index)) for index in sources if index != -1)
         if kind == "QUANTIZE" and inputs and inputs[0] and not inputs[0].info.is_real:
             source = self._info(sources[0], wide_quantization=True)
             options["input_quantization"] = [source.scale, source.zero_point] if source.quantization else []

@@ -41,6 +41,10 @@ def require_computable(tensor: Record) -> None:
         raise UnsupportedError(f"armlet has {kind} only for weights")
 
 
+def is_packed(tensor: Record) -> bool:
+    return type_name(tensor) in _PACKED_BITS
+
+
 def blocks(tensor: Record) -> Record | None:
     """For weights that are quantised in blocks: the size of those, and the tensors of their scales and zero points."""
     quantization = tensor["quantization"]

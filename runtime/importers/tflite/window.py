@@ -52,9 +52,16 @@ def _windowed(
 
 
 def _convolve(
-    net: Tracer, op: Any, x: Tensor, weights: Tensor, bias: Tensor | None, activation: int, asymmetric: bool = True
+    net: Tracer,
+    op: Any,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    activation: int,
+    asymmetric: bool = True,
+    by_pixel: bool = False,
 ) -> Tensor:
-    """A `Conv` or `ConvTranspose` in any number format."""
+    """A `Conv` or `ConvTranspose` in any number format. The last two say how a float input is quantised, if it is."""
     if not products.is_hybrid(x, weights):
         operands = products.operands(net, x, weights, bias)
         return fused(net, activation, lambda like: net.layer(op, *operands, like=like))
@@ -68,7 +75,7 @@ def _convolve(
             return net.layer(op, net.broadcast_to(np.int8(1), (1, *x.shape[1:])), weights)
         return net.reduce("sum", net.cast(weights, np.int32), range(1, weights.rank))
 
-    steps = products.quantize_batches(net, x, range(1, x.rank), asymmetric)
+    steps = products.quantize_batches(net, x, [-1] if by_pixel else range(1, x.rank), asymmetric)
     y = products.hybrid(net, steps, weights, net.layer(op, steps.values, weights), product_of_ones, bias)
     return fused(net, activation, lambda like: y)
 
@@ -88,6 +95,7 @@ def _conv(
     dilation_h_factor: int = 1,
     dilation_w_factor: int = 1,
     fused_activation_function: int = 0,
+    packed_weights: bool = False,
 ) -> Tensor:
     rank = 3 if kind == "3d" else 2
     require_rank(x, "an input", rank + 2)
@@ -98,9 +106,14 @@ def _conv(
     groups = max(x.shape[-1] // max(weights.shape[-1], 1), 1)
     strides = _spatial(rank, stride_d, stride_h, stride_w)
     dilations = _spatial(rank, dilation_d_factor, dilation_h_factor, dilation_w_factor)
-    asymmetric = products.takes_zero_point(weights, asked=kind == "depthwise" or groups > 1)
+    # Dynamic range: XNNPACK takes int8 weights, and runs a pointwise convolution as a product whose rows are pixels.
+    # LiteRT's own kernels take the rest, and use no zero point for an ordinary convolution with one weight scale.
+    by_xnnpack = kind == "2d" and weights.dtype == np.int8 and not packed_weights
+    by_pixel = by_xnnpack and {*weights.shape[1:-1], *strides, groups} == {1}
+    scales = set(weights.quantization.scales if weights.quantization else ())
+    asymmetric = by_xnnpack or kind == "depthwise" or groups > 1 or len(scales) > 1
     op = ops.Conv(strides, padding_mode(padding), dilations, groups)
-    convolve = functools.partial(_convolve, net, op, x, weights, bias, fused_activation_function, asymmetric)
+    convolve = functools.partial(_convolve, net, op, x, weights, bias, fused_activation_function, asymmetric, by_pixel)
     return _windowed(net, op, x, weights.shape[1:-1], weights.shape[0], convolve)
 
 

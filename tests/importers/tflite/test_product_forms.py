@@ -73,6 +73,17 @@ def test_early_converters_weights_take_an_input_without_a_zero_point(name, optio
     assert_matches_litert(data, [feed], kernels=OpResolverType.AUTO)
 
 
+@pytest.mark.parametrize("scales", [[0.1], [0.1, 0.2, 0.3]])
+def test_a_dynamic_range_convolution_with_int4_weights(scales):
+    m = Maker("float32", 0)
+    packed = m.random.integers(0, 256, 12, np.uint8)
+    weights = Constant(packed, (scales, 0, 0), fields={"type": 17, "shape": [3, 1, 1, 8]})
+    data, feed = single_operator(
+        "CONV_2D", [m.x(2, 4, 4, 8), weights, m.c(3)], [Output(shape=(2, 4, 4, 3))], **strided()
+    )
+    assert_matches_litert(data, [feed], kernels=OpResolverType.AUTO)
+
+
 def test_an_lstm_with_a_coarse_cell_state_is_near_litert_s_with_a_fine_one():
     def model(scale):
         inputs, output, options = integer_lstm((2, 5))(Maker("int8", 0))

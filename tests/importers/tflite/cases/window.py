@@ -55,6 +55,14 @@ for label, options in {
         case(operator, FLOAT, weighted((2, 8, 7, 4), shape, axis, **HYBRID, **options), f"hybrid-{label}")
 ONE_SCALE = weighted((2, 8, 7, 4), (5, 3, 2, 4), 0, per_channel=False, **HYBRID, **strided())
 case("CONV_2D", FLOAT, giving((2, 8, 7, 5), ONE_SCALE), "one-scale", **BY_DEFAULT)
+for label, depth, stride, options in (
+    ("pointwise", 8, 1, {}),
+    ("pointwise-dilated", 8, 1, DILATED),
+    ("pointwise-strided", 8, 2, {}),
+    ("pointwise-grouped", 4, 1, {}),
+):
+    pointwise = weighted((2, 6, 6, 8), (6, 1, 1, depth), 0, **HYBRID, **strided(stride, stride, **options))
+    case("CONV_2D", FLOAT, giving((2, 6 // stride, 6 // stride, 6), pointwise), f"hybrid-{label}", **BY_DEFAULT)
 case("CONV_2D", SIGNED, weighted((1, 5, 5, 6), (4, 3, 3, 3), 0, **strided()), "grouped")
 VOLUME = {"stride_d": 2, "dilation_d_factor": 1, **strided(1, 2)}
 case("CONV_3D", FLOAT, weighted((1, 5, 4, 6, 3), (3, 2, 2, 3, 4), 4, **VOLUME, fused_activation_function=RELU))
