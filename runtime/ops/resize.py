@@ -25,9 +25,12 @@ class _Axis(NamedTuple):
     start: float
     end: float
 
+    def unscaled(self, i: np.ndarray) -> np.ndarray:
+        return i / np.float32(self.length / self.size) if i.dtype == np.float32 else i * self.size / self.length
+
 
 def _half_pixel(i: np.ndarray, a: _Axis) -> np.ndarray:
-    return (i + 0.5) * a.size / a.length - 0.5
+    return a.unscaled(i + 0.5) - 0.5
 
 
 def _cropped(i: np.ndarray, a: _Axis) -> np.ndarray:
@@ -57,11 +60,11 @@ def _tflite_fixed_point(half_pixel: bool, corners: bool) -> Callable[[np.ndarray
 # Where output cell i lies in the input. TFLite works that out in float32, and the rounding shows.
 COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda i, a: (i - (a.output - 1) / 2) * a.size / a.length + (a.size - 1) / 2,
+    "half_pixel_symmetric": lambda i, a: a.unscaled(i - (a.output - 1) / 2) + (a.size - 1) / 2,
     "pytorch_half_pixel": lambda i, a: _half_pixel(i, a) if a.output > 1 else i,
     "align_corners": lambda i, a: i * (a.size - 1) / (a.output - 1) if a.output > 1 else i,
-    "asymmetric": lambda i, a: i * a.size / a.length,
-    "tf_half_pixel_for_nn": lambda i, a: _half_pixel(i, a) + 0.5,
+    "asymmetric": lambda i, a: a.unscaled(i),
+    "tf_half_pixel_for_nn": lambda i, a: a.unscaled(i + 0.5),
     "tf_crop_and_resize": _cropped,
     "tflite": _tflite(0, False),
     "tflite_half_pixel": _tflite(0.5, False),
@@ -98,6 +101,8 @@ class Resize(Composite):
     cubic_a: float = -0.75
     exclude_outside: bool = False
     antialias: bool = False
+    float32_positions: bool = False
+    """Whether to place the samples in float32, as ONNX Runtime does. Its rounding decides a tie between two cells."""
 
     @classmethod
     def tflite(
@@ -123,12 +128,12 @@ class Resize(Composite):
         if 0 in shape:
             return net.full(shape, 0, like)
         expect(x.info.size, "an input with elements to sample", x.info)
-        positions, tables = {}, {}
+        positions, tables, precision = {}, {}, np.float32 if self.float32_positions else np.float64
         for axis, a in axes.items():
             net.limits.check(
                 "tensor_bytes", a.output * self._radius(a) * 32, f"the size in bytes of the taps for axis {axis}"
             )
-            positions[axis] = COORDINATES[self.coordinates](np.arange(a.output, dtype=np.float64), a).astype(np.float64)
+            positions[axis] = COORDINATES[self.coordinates](np.arange(a.output, dtype=precision), a).astype(np.float64)
             if self.mode == "nearest":  # a float32 scale of 1.6 is a little more, and 8 / 1.6 must still be cell 5
                 positions[axis] = positions[axis].astype(np.float32).astype(np.float64)
             if self._shrink(a) < 1 or not np.array_equal(positions[axis], np.arange(a.size)):
@@ -175,6 +180,8 @@ class Resize(Composite):
     def _taps(self, positions: np.ndarray, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
         """The input cells [outputs, taps] that make each output, and their weights."""
         if self.mode == "nearest":
+            if self.float32_positions:  # what is this near the middle of two cells counts as a tie
+                positions = np.where(np.abs(positions % 1 - 0.5) <= 1e-6, np.floor(positions) + 0.5, positions)
             cells = ROUNDINGS[self.rounding](positions)[:, None]
             weights = np.ones(cells.shape)
         else:

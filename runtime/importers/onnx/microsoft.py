@@ -18,7 +18,7 @@ from armlet.importers.onnx.common import Ints, matrix, scaled
 from armlet.importers.onnx.linear import as_matrices, transposed
 from armlet.importers.onnx.quantized import Coding, product_bias, quantized_layer, real
 from armlet.importers.onnx.table import converts
-from armlet.importers.onnx.window import pool_descriptor
+from armlet.importers.onnx.window import over_whole_windows, pool_descriptor
 
 
 def _layer(net: Tracer, op: Op, x: Tensor, *others: Tensor | None) -> Tensor:
@@ -85,6 +85,8 @@ def average_pool(
 ) -> Tensor:
     sizes = x.shape[1:-1] if channels_last else x.shape[2:]
     op = pool_descriptor("average", sizes, kernel_shape, strides, auto_pad, pads, (), ceil_mode, count_include_pad)
+    if op.ceil and op.count_padding:  # unlike AveragePool, ONNX Runtime's own operator counts an overhang too
+        op = over_whole_windows(op, sizes)
     return _pool(net, op, x, coding, channels_last)
 
 

@@ -31,11 +31,17 @@ def optional_has_element(net: Tracer, x: Tensor | None = None) -> Tensor:
 
 @converts("Dropout", since=12)
 def dropout(
-    net: Tracer, x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int = 0
+    net: Tracer, x: Tensor, ratio: Tensor | None = None, training_mode: Tensor | None = None, *, seed: int | None = None
 ) -> list[Tensor]:
-    if training_mode and scalar(net, training_mode) and (ratio is None or scalar(net, ratio)):
-        raise UnsupportedError("dropping values at random is for training")
-    return [x, net.broadcast_to(True, x.shape)]
+    """Some speech models, such as Tacotron 2, keep dropping values when they run."""
+    share = training_mode and scalar(net, training_mode) and (scalar(net, ratio) if ratio else 0.5)
+    if not share:
+        return [x, net.broadcast_to(True, x.shape)]
+    expect(0 < share < 1, "a ratio from 0 up to 1", share)
+    if seed is not None:
+        raise UnsupportedError("in training mode with a seed, the standard's tests expect one generator's own mask")
+    kept = net.elementwise("greater_equal", net.layer(ops.Random("uniform", x.shape)), share)
+    return [net.mul(net.mul(x, 1 / (1 - share)), net.cast(kept, x.dtype)), kept]
 
 
 @converts("Dropout", since=10)

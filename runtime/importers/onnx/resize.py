@@ -16,11 +16,17 @@ from armlet.ops.resize import COORDINATES, Resize
 
 def _resized(net: Tracer, op: Resize, x: Tensor) -> Tensor:
     """An image is resized channels-last, like the convolutions around it."""
+    op = dataclasses.replace(op, float32_positions=op.mode == "nearest")
     if x.rank < 4:
         return net.layer(op, x)
     order = [0, *range(2, x.rank), 1]
     op = dataclasses.replace(op, axes=tuple(map(order.index, op.axes)))
     return channels_first(net, net.layer(op, channels_last(net, x)))
+
+
+def _unless_same_shape(x: Tensor, y: Tensor) -> Tensor:
+    """Scales too near 1 to change any extent resample by the standard. PyTorch and ONNX Runtime copy."""
+    return x if x.shape == y.shape else y
 
 
 def _floats(net: Tracer, x: Tensor | None) -> tuple[float, ...]:
@@ -65,7 +71,7 @@ def resize(
         chosen,
         mode,
         coordinates,
-        nearest_mode,
+        nearest_mode if mode == "nearest" else "floor",
         factors,
         tuple(zip(region[: len(chosen)], region[len(chosen) :], strict=True)),
         extrapolation_value,
@@ -73,18 +79,20 @@ def resize(
         bool(exclude_outside),
         bool(antialias),
     )
-    return _resized(net, op, x)
+    y = _resized(net, op, x)
+    return y if region else _unless_same_shape(x, y)
 
 
 @converts("Upsample", since=7)
 def upsample_before_9(net: Tracer, x: Tensor, *, scales: Floats, mode: str = "nearest") -> Tensor:
     """These opsets leave the sampling open. This is ONNX Runtime's, whose nearest cell rounds up when shrinking."""
-    mode = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
+    mode = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "cubic": "cubic"})
     expect(len(scales) == x.rank, f"{x.rank} scales", scales)
+    y = x
     for rounding in ("ceil", "floor"):
         if axes := tuple(axis for axis, scale in enumerate(scales) if (scale < 1) == (rounding == "ceil")):
-            x = _resized(net, Resize((), axes, mode, "asymmetric", rounding, tuple(scales[axis] for axis in axes)), x)
-    return x
+            y = _resized(net, Resize((), axes, mode, "asymmetric", rounding, tuple(scales[axis] for axis in axes)), y)
+    return _unless_same_shape(x, y)
 
 
 @converts("Resize", since=10)

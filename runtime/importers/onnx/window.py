@@ -104,7 +104,8 @@ def pool_descriptor(
 ) -> Pool:
     expect(kernel_shape, "a kernel_shape", "an empty one")
     window = (tuple(kernel_shape), tuple(strides), padding(auto_pad, pads), tuple(dilations))
-    op = Pool(function, *window, bool(ceil_mode) and not _AUTO_PADS[auto_pad], bool(count_padding))
+    # The standard's formula ignores ceil_mode beside VALID too, but its shape inference and ONNX Runtime do not.
+    op = Pool(function, *window, bool(ceil_mode) and not auto_pad.startswith("SAME"), bool(count_padding))
     return op if op.ceil else _cut_to_input(op, tuple(sizes))
 
 
@@ -221,19 +222,24 @@ def columns_to_image(
     return net.index(y, ..., *(slice(a.before, a.before + a.size) for a in axes))
 
 
+def over_whole_windows(op: Pool, sizes: Ints) -> Pool:
+    """The same pool with its padding counted, and enough of it for a last window that would overhang."""
+    axes = window_axes(tuple(sizes), op.window, op.strides, op.dilations, op.padding, ceil=op.ceil)
+    margins = tuple((a.before, max(a.reach - a.before - a.size, 0)) for a in axes)
+    return dataclasses.replace(op, padding=margins, ceil=False, count_padding=True)
+
+
 def _lp_pooled(net: Tracer, op: Pool, x: Tensor, p: float) -> Tensor:
     """The norm is a sum, so it comes from a mean over windows that are all padded to their full size."""
     expect(p > 0, "a positive p", p)
+    op, cells = (over_whole_windows(op, x.shape[2:]), op.window) if op.window else (op, x.shape[2:])
     x = channels_last(net, x)
-    axes = op.axes(x.info)
-    margins = tuple((a.before, max(a.reach - a.before - a.size, 0)) for a in axes)
-    op = dataclasses.replace(op, padding=margins if op.window else "valid", ceil=False, count_padding=True)
     if p == 2:
         y = net.layer(dataclasses.replace(op, function="l2"), x)
     else:
         powers = net.elementwise("pow", net.elementwise("abs", net.real(x)), p)
         y = net.elementwise("pow", net.layer(op, powers), 1 / p)
-    return channels_first(net, net.cast(net.mul(y, math.prod(a.window for a in axes) ** (1 / p)), x.dtype))
+    return channels_first(net, net.cast(net.mul(y, math.prod(cells) ** (1 / p)), x.dtype))
 
 
 @converts("LpPool")

@@ -69,6 +69,15 @@ GAPS = [
     *(case("Shrink", np.array([0, 3, 10, 100], kind), lambd=5.0, bias=2.0) for kind in ("u1", "u2", "u4", "u8")),
     *(case("Shrink", np.arange(-9, 9, dtype=kind), lambd=2.5, bias=1.5) for kind in ("i1", "i4", "i8", "f2", "f8")),
     case("Shrink", np.int8([-128, 0, 127]), lambd=200.0),
+    *(case("Resize", X, None, f32(1, 1, 1.15, 1.15), mode=mode) for mode in ("nearest", "linear")),
+    case("Resize", X, f32(1, 1, 1.15, 1.15), opset=10, mode="linear"),
+    case("Resize", X, f32(1, 1, 2, 1.5), opset=10, mode="cubic"),
+    case("Resize", X, None, f32(1, 1, 2, 1.5), mode="linear", nearest_mode=""),
+    *(
+        case(name, X, kernel_shape=[3, 2], strides=[3, 2], auto_pad=padding, ceil_mode=1, opset=19)
+        for name in ("MaxPool", "AveragePool")
+        for padding in ("VALID", "SAME_UPPER")
+    ),
     case("Pow", X, np.int64(2)),
     case("Pow", i64(2, 3, -4), Fed(f32(0.5, 2, 3))),
     case("Div", i64(7, -7), i64(-2, 2)),
@@ -124,6 +133,14 @@ def test_operator_agrees_with_onnx_runtime(example):
 def test_resize(mode, coordinates):
     for operands in ((f32(1, 1, 1.7, 0.6),), (f32(1, 1, 2, 3),), (None, i64(2, 4, 1, 11))):
         assert_agrees(*single("Resize", Fed(X), None, *operands, mode=mode, coordinate_transformation_mode=coordinates))
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize("coordinates", ["half_pixel", "align_corners", "asymmetric"])
+def test_nearest_resize_breaks_ties_as_onnx_runtime_does(coordinates, rounding):
+    attributes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    for operands in ((None, i64(1, 1, 36, 8)), (f32(1, 1, 1.3, 0.3),), (f32(1, 1, 0.6, 8.6),)):
+        assert_agrees(*single("Resize", Fed(normal(1, 1, 30, 52)), None, *operands, **attributes))
 
 
 @pytest.mark.parametrize("mode", ["nearest", "linear"])

@@ -33,6 +33,9 @@ WITHIN_ONE_STEP = [
     microsoft("QLinearSoftmax", IMAGE, *A, np.float32(1 / 256), U8(0), axis=2, opset_=12),
     microsoft("QLinearGlobalAveragePool", IMAGE, *A, *Y),
     microsoft("QLinearAveragePool", IMAGE, *A, *Y, kernel_shape=[2, 2], pads=[1, 0, 1, 0], channels_last=1),
+    microsoft(
+        "QLinearAveragePool", IMAGE, *A, *Y, kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1, count_include_pad=1
+    ),
     microsoft("QLinearConcat", *Y, Fed(IMAGE), *A, IMAGE, *B, axis=1),
     microsoft("QLinearWhere", IMAGE > 99, Fed(IMAGE), *A, IMAGE[::-1], *B, *Y),
     microsoft("QGemm", ROWS, *A, COLUMNS.T, *PER_COLUMN, BIAS, *Y, transB=1, alpha=0.5),

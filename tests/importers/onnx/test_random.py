@@ -55,6 +55,12 @@ def test_only_a_seed_gives_each_load_the_same_series(seed, repeats):
     assert np.array_equal(first, second) == repeats
 
 
+def test_dropout_in_training_mode_drops_its_share_and_scales_the_rest():
+    y, kept = run(*single("Dropout", Fed(LIKE.array + 3), np.float32(0.25), np.array(True), outputs=2))
+    assert abs(kept.mean() - 0.75) < 0.03  # ten deviations
+    np.testing.assert_allclose(y, 4 * kept)
+
+
 def test_integers_cannot_be_drawn():
     with pytest.raises(armlet.ModelError, match="float type"):
         run(*single("RandomNormalLike", Fed(np.zeros(3, np.int32))))
