@@ -70,5 +70,42 @@ def test_winograd_in_strips_keeps_a_nan_or_an_infinity_to_its_windows(height, po
         assert any("WinogradInput+Gemm+WinogradOutput" in phase.title for phase in program.phases)
 
 
+def direct_convolution(net, y):
+    """What neon gives once it has fallen back, but for the last image, which is given a NaN to make it."""
+    feed = net.feeds[next(iter(net.feeds))].copy()
+    feed[-1, 0, 0, 0] = np.nan
+    return net.plan([y], backends=("neon",)).run({"0": feed})["0"][:-1]
+
+
+@pytest.mark.parametrize(
+    ("marker", "where"),
+    [
+        *((marker, np.s_[0, 9, 9, 3]) for marker in (9.96921e36, -1e20, 1e6, -32768)),
+        (-9999, np.s_[0, 22, 25]),
+        (1e20, np.s_[0, :9]),
+    ],
+)
+def test_winograd_keeps_a_huge_value_to_its_windows(marker, where):
+    net = Sketch()
+    x = net.random(1, 23, 26, 32)
+    y = net.convolve(x, 32, (3, 3), padding="same")
+    net.feeds[x][where] = marker
+    got, wanted = (net.plan([y], backends=(name,)).run({"0": net.feeds[x]})["0"] for name in ("neon", "ref"))
+    outside = np.abs(wanted).max(-1) < 10
+    assert outside.mean() > 0.5
+    np.testing.assert_allclose(got[outside], wanted[outside], atol=2e-5)
+
+
+@pytest.mark.parametrize("size", [1e-6, 1, 255, 1e4])
+def test_winograd_does_not_fall_back_on_ordinary_values_or_black_borders(size):
+    net = Sketch()
+    x = net.random(2, 23, 26, 32)
+    y = net.convolve(x, 32, (3, 3), padding="same")
+    net.feeds[x] *= size
+    net.feeds[x][:, :, :10] = net.feeds[x][:, 15:] = 0
+    got = net.plan([y], backends=("neon",)).run({"0": net.feeds[x]})["0"]
+    assert not np.array_equal(got[:-1], direct_convolution(net, y))
+
+
 if __name__ == "__main__":
     run_seeds(check_random_chain)

@@ -14,23 +14,34 @@ from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, ap
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, loop, when
 from armlet.backends.neon.vector.folds import fold_lanes
+from armlet.backends.neon.vector.functions import absolute
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import (
     F32,
+    I32,
     I64,
     Number,
     Value,
     as_value,
+    at_least,
+    at_most,
     constant,
     counted,
     fma,
     maximum,
     minimum,
+    select,
     target,
 )
 
 # By the side of an output tile. Points whose product is 1 lose the fewest digits.
 POINTS = {2: (1.0,), 4: (0.5**0.5, 2**0.5)}
+
+# A tile's size is the sum over the channels of its corners' magnitude. It holds an outlier if it is this many times the
+# size of another in its row, zeros aside. The error that is spread is then about 10^-4 of that other tile's values.
+_OUTLIER_RATIO = 2.0**7
+# Bounds on that, as inputs: sparse maps of ordinary values vary as much, and every tile of a row may hold a marker.
+_NEVER_OUTLIER, _ALWAYS_OUTLIER = 2.0**9, 2.0**22
 
 
 def _others(side: int, point: float | None = None) -> np.ndarray:
@@ -117,7 +128,11 @@ class WinogradInput(Kernel):
 
 @dataclass(frozen=True)
 class WinogradOutput(Kernel):
-    """A task is a row of tiles. The transforms spread a NaN or an infinity over its tile, so they raise `doubt`."""
+    """A task is a row of tiles.
+
+    The transforms spread a NaN or an infinity over its tile, and likewise the rounding error of a huge number, such as
+    a marker for missing data. Either sets `fall_back`. `gain` is what an input of 1 adds to a tile's size, as bits.
+    """
 
     side: int
     expression: Expression
@@ -129,21 +144,28 @@ class WinogradOutput(Kernel):
         @staged
         def transform(f: Frame, row: Value) -> None:
             top, count = row % f.rows * side, min(f.channels, lanes)
-            first_row, poison = row / f.rows * f.height + top, Register(constant(0, F32, lanes))
+            first_row = row / f.rows * f.height + top
+            largest, smallest = Register(constant(0, F32)), Register(constant(np.inf, F32))
             for tile in loop(0, f.tiles):
+                sizes = Register(constant(0, F32, lanes))
                 for start in loop(0, f.channels, lanes):
                     channel = maximum(minimum(start, f.channels - lanes), 0)
                     x = f.x + _tile_start(f, row, tile) + channel
                     lines = _both_ways(_backward, side, x, ((side + 2) * f.plane, f.plane), count)
                     # Each cell of the tile reaches one of the corners.
-                    poison.set(fma(lines[0][0] + lines[0][-1] + (lines[-1][0] + lines[-1][-1]), 0, poison.get()))
+                    sizes.set(sizes.get() + absolute(lines[0][0] + lines[0][-1] + (lines[-1][0] + lines[-1][-1])))
                     for i, line in enumerate(lines):
                         for _ in when(whole or i == 0 or top + i < f.height):
                             cursor = Cursor(f, self.expression, first_row + i, channel)
                             for j, value in enumerate(line):
                                 for _ in when(whole or j == 0 or tile * side + j < as_value(f.width)):
                                     apply(f, self.expression, [Cell(cursor.at(tile * side, j), value)], lanes, count)
-            for _ in when(fold_lanes("sum", counted(poison.get(), count, constant(0, F32))).differs(0)):
+                size = fold_lanes("sum", counted(sizes.get(), count, constant(0, F32)))
+                largest.set(maximum(largest.get(), size))
+                smallest.set(select(size > 0, at_most(size, smallest.get()), smallest.get()))
+            gain = f.gain.to(I32).bits_as(F32)
+            limit = at_most(at_least(smallest.get() * _OUTLIER_RATIO, gain * _NEVER_OUTLIER), gain * _ALWAYS_OUTLIER)
+            for _ in when(~(largest.get() <= limit)):
                 f.fall_back.store(constant(1, I64))
 
         def winograd_output(f: Frame) -> None:

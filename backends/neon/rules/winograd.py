@@ -42,7 +42,7 @@ def best_side(context: Context, axes: Sequence[WindowAxis], weights: np.ndarray)
 def emit_winograd(
     context: Context, epilogue: Epilogue, x: View, axes: Sequence[WindowAxis], weights: np.ndarray, side: int
 ) -> None:
-    """The steps raise `FALL_BACK` if they meet a number that is not finite. The epilogue must add the bias."""
+    """The steps raise `FALL_BACK` if they meet an outlier, finite or not. The epilogue must add the bias."""
     output, batch, depth, filters = epilogue.views[0], x.shape[0], x.shape[-1], len(weights)
     rows, tiles = (-(-axis.output // side) for axis in axes)
     tiled = [axis._replace(window=side + 2, stride=side, output=n) for axis, n in zip(axes, (rows, tiles), strict=True)]
@@ -86,6 +86,7 @@ def emit_winograd(
     own_columns = np.zeros((batch * axes[0].output, 0), np.int64)
     plan = walk(context, epilogue, own_columns=own_columns, keep_rows=True, known_channels=True)
     fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "fall_back": FALL_BACK}
+    fields["gain"] = int(np.float32(np.abs(weights).mean() * filters).view(np.int32))
     whole = not context.any_size and all(axis.output % side == 0 for axis in axes)
     kernel = WinogradOutput(side, plan.expression, whole)
     # The strips of the output differ in size, but nothing chains after them: the fallback steps write there too.
