@@ -12,12 +12,16 @@ EDGES = [1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33, 47, 48, 49, 63, 64,
 PIXELS = [1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 14, 15, 17, 29]
 REAL = ["float32", "float32", "int8", "uint8", "int16", "float16"]
 PLAIN = ["float32", "float16", "float64", "int8", "uint8", "int16", "int32", "int64", "uint32", "bool"]
+ONLY_IN_FLOAT32 = """acos asin atan atan2 cos cosh elu erf exp gelu gelu_tanh hard_swish log pow sigmoid sin sinh
+softplus tan tanh"""
 
 
 class Case(NamedTuple):
     op: object
     inputs: list
     like: TensorInfo | None = None
+    declined: bool = False
+    """Whether neon is expected to leave it to another backend."""
 
 
 class Draw:
@@ -164,7 +168,13 @@ def elementwise(d):
         inputs[0] = d.plain(shape, bool)
     parameters = {"clip": (d.one(-1, 0, -np.inf), d.one(1, 6))}.get(name, (0.25, 0.5)[: function.parameters])
     like = d.like(dtype) if quantized and not function.gives_bool and d.chance(0.8) else None
-    return Case(ops.Elementwise(name, parameters), inputs, like)
+    by_table = quantized and inputs[-1].constant and inputs[-1].info.size == 1
+    declined = (
+        name in ("acosh", "asinh", "atanh")
+        or (name in ("atan2", "pow") and "int" in dtype and not by_table)
+        or (name in ONLY_IN_FLOAT32.split() and dtype == "float64")
+    )
+    return Case(ops.Elementwise(name, parameters), inputs, like, declined)
 
 
 def convert(d):
@@ -173,10 +183,11 @@ def convert(d):
     if d.chance(0.3):
         axis = d.number(0, len(shape) - 1)
         quantization = Quantization(d.rng.uniform(0.01, 0.1, shape[axis]), d.rng.integers(0, 99, shape[axis]), axis)
+    source, target = d.one(*PLAIN), d.one(*PLAIN)
     return d.one(
         Case(ops.Quantize(dtype, quantization), [d.real(shape, d.one(*REAL), special=True)]),
         Case(ops.Dequantize(), [TensorHandle.wrap(d.array(shape, dtype), quantization)]),
-        Case(ops.Cast(d.one(*PLAIN)), [d.plain(shape, d.one(*PLAIN), special=True)]),
+        Case(ops.Cast(target), [d.plain(shape, source, True)], declined=(source, target) == ("float64", "float16")),
     )
 
 

@@ -80,7 +80,10 @@ def check(generate, rng, target):
     case = generate(draw)
     outputs = [TensorHandle(info) for info in case.op.output_infos([x.info for x in case.inputs], case.like)]
     descriptor = QueueDescriptor(case.op, case.inputs, outputs)
-    if not get_backend("neon").supports(descriptor.as_layer()):
+    support = get_backend("neon").supports(descriptor.as_layer())
+    described = f"{case.op} on {[str(x.info) for x in case.inputs]} to {outputs[0].info}"
+    assert bool(support) != case.declined, f"neon {'took' if support else f'declined ({support.reason})'} {described}"
+    if case.declined:
         return set()
     get_backend("ref").create_workload_factory().create_workload(descriptor).execute()
     options, at_end = Options(target=target, threads=draw.number(1, 3), any_size=draw.chance(0.3)), draw.chance(0.8)
@@ -93,7 +96,7 @@ def check(generate, rng, target):
         for output in outputs:
             assert_same(memory[output], output.array, scale=2)
     except Exception as error:
-        error.add_note(f"{case.op} on {[str(x.info) for x in case.inputs]} to {outputs[0].info}, {options}")
+        error.add_note(f"{described}, {options}")
         raise
     return {name for phase in workload.program.phases for name in phase.title.split("+")}
 

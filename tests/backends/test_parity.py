@@ -3,10 +3,11 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from armlet import ops
 from armlet.backends.neon import rules  # noqa: F401  (registers every kernel)
 from armlet.backends.neon.detection import host
 from armlet.backends.neon.kernels.base import KERNELS
-from tests.backends.cases import CASES
+from tests.backends.cases import CASES, Case
 from tests.backends.parity import EMULATED, check, runnable_targets
 
 OWN_EXAMPLES, OTHER_EXAMPLES = 3 if EMULATED else 20, 5
@@ -30,3 +31,12 @@ def test_neon_matches_ref_between_guard_pages(kernel, target):
         if kernel not in reached:
             run.hypothesis.inner_test(seed)
     assert kernel in reached
+
+
+@pytest.mark.parametrize(("dtype", "declined", "message"), [("float64", False, "declined"), ("float32", True, "took")])
+def test_a_case_fails_unless_neon_takes_or_declines_it_as_expected(dtype, declined, message):
+    def generate(draw):
+        return Case(ops.Elementwise("exp"), [draw.plain((3,), dtype)], declined=declined)
+
+    with pytest.raises(AssertionError, match=f"neon {message}"):
+        check(generate, np.random.default_rng(0), None)
