@@ -1,46 +1,65 @@
-"""The standard's own cases for the operators whose conversion takes the most steps."""
+"""Every case of the standard whose inputs and outputs are tensors of NumPy's types, on both backends."""
 
 import functools
+import re
 import warnings
-from importlib import import_module
 
 import numpy as np
 import onnx
 import pytest
-from onnx.backend.test.case import node as cases
+from onnx.backend.test.case.node import collect_testcases
 
-from tests.importers.onnx.models import run
+import armlet
 
-FAMILIES = """affinegrid attention batch_normalization col2im convinteger convtranspose cumprod deformconv det dft
-dynamicquantizelinear einsum gemm gridsample groupnormalization gru if_ loop lstm matmulinteger maxunpool
-melweightmatrix nonmaxsuppression onehot qlinearconv qlinearmatmul resize reversesequence rnn roialign
-rotaryembedding scan scatterelements slice stft tensorscatter trilu unique"""
+PLAIN_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}
+SHARES = 8
+"""Building the cases takes seconds, so it waits until one runs, and a test is a share of them."""
+
+REFUSED = re.compile(
+    "test_(bernoulli.*|dequantizepacked_.*|image_decoder_.*|tfidfvectorizer_.*|training_dropout(_default)?(_mask)?"
+    "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True)"
+)
+"""Cases that must be refused. Any other must pass."""
 
 
 @functools.cache
-def standard_cases(family):
-    """Importing a family's module builds its cases. Building all the standard's would take many seconds."""
-    start = len(cases._NodeTestCases)
+def standard_cases():
     with warnings.catch_warnings(action="ignore"):
-        import_module(f"{cases.__name__}.{family}")
-    return list(filter(is_plain, cases._NodeTestCases[start:]))
+        return sorted(filter(is_plain, collect_testcases(None)), key=lambda case: case.name)
 
 
 def is_plain(case):
-    values = [*case.model.graph.input, *case.model.graph.output]
-    return "_expanded" not in case.name and all(0 < x.type.tensor_type.elem_type < 14 for x in values)
+    """An `_expanded` twin is the operator's function body, written out in other operators that have their own cases."""
+    graph = case.model.graph
+    plain = all(x.type.tensor_type.elem_type in PLAIN_TYPES for x in [*graph.input, *graph.output])
+    return plain and "_expanded" not in case.name and all(node.domain in ("", "ai.onnx") for node in graph.node)
 
 
 def array(value):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-@pytest.mark.parametrize("family", FAMILIES.split())
-def test_the_standards_cases(family):
-    chosen = standard_cases(family)
-    assert chosen
-    for case in chosen:
-        for inputs, expected in case.data_sets:
-            feeds = {value.name: array(x) for value, x in zip(case.model.graph.input, inputs, strict=True)}
-            for got, wanted in zip(run(case.model, feeds), map(array, expected), strict=True):
-                np.testing.assert_allclose(got, wanted, case.rtol, max(case.atol, 1e-6), err_msg=case.name, strict=True)
+def check(case, backends):
+    model = armlet.load(case.model.SerializeToString(), backends, threads=1, cache=False)
+    for inputs, expected in case.data_sets:
+        feeds = {value.name: array(x) for value, x in zip(case.model.graph.input, inputs, strict=True)}
+        for got, wanted in zip(model.run(feeds).values(), map(array, expected), strict=True):
+            np.testing.assert_allclose(got, wanted, case.rtol, max(case.atol, 1e-6), strict=True)
+
+
+@pytest.mark.parametrize("share", range(SHARES))
+@pytest.mark.parametrize("backends", [("ref",), ("neon", "ref")], ids=["ref", "neon"])
+def test_the_standards_cases(backends, share):
+    cases, failures = standard_cases(), {}
+    assert len(cases) > 1300
+    # Neighbours share kernels, so a share is a run of them.
+    for case in cases[share * len(cases) // SHARES : (share + 1) * len(cases) // SHARES]:
+        try:
+            if REFUSED.fullmatch(case.name):
+                with pytest.raises(armlet.UnsupportedError):
+                    check(case, backends)
+            else:
+                check(case, backends)
+        except (Exception, pytest.fail.Exception) as error:
+            failures[case.name] = " ".join(str(error).split())[:300]
+    assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
