@@ -32,6 +32,6 @@ def non_max_suppression(op: NonMaxSuppression, layer: Layer, boxes: np.ndarray, 
 
 @implements(Distinct)
 def distinct(op: Distinct, layer: Layer, x: np.ndarray) -> list[np.ndarray]:
-    _, first, inverse, counts = np.unique(x, True, True, True, op.axis if x.ndim > 1 else None)
+    _, first, inverse, counts = np.unique(x, True, True, True, op.axis if x.ndim > 1 else None, equal_nan=op.equal_nan)
     order = np.arange(first.size) if op.ascending else np.argsort(first)
     return [first[order], np.argsort(order)[inverse.ravel()], counts[order]]

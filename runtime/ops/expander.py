@@ -6,11 +6,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from armlet.errors import expect
 from armlet.graph import Graph, Tensor
-from armlet.graph.tensor import TensorInfo, normalize_axis
+from armlet.graph.tensor import TensorInfo, inverse, normalize_axes, normalize_axis
 from armlet.ops.builder import Builder
+from armlet.ops.indexing import Gather
 from armlet.options import Limits
 
 
@@ -59,3 +61,25 @@ class Expander(Builder):
         """Merge `axis` and all after it into one."""
         axis = x.rank if axis == x.rank else normalize_axis(axis, x.rank)
         return self.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+
+    def counting(self, count: int, dtype: DTypeLike = np.int32) -> Tensor:
+        """The constant 0, 1, ... count - 1."""
+        expect(count >= 0, "a count that is not negative", count)
+        self.limits.check("tensor_bytes", count * np.dtype(dtype).itemsize, "the size in bytes of a range")
+        return self.constant(np.arange(count, dtype=dtype))
+
+    def one_hot(self, indices: Tensor, depth: int, on: Tensor, off: Tensor, axis: int) -> Tensor:
+        """An index outside 0 to depth - 1 turns nothing on."""
+        rank, axis = indices.rank + 1, normalize_axis(axis, indices.rank + 1)
+        classes = self.per_channel(self.counting(depth, np.int64), axis, rank)
+        hot = self.elementwise("equal", self.expand_dims(self.cast(indices, np.int64), [axis]), classes)
+        return self.where(hot, on, off)
+
+    def reverse_sequence(self, x: Tensor, lengths: Tensor, batch_axis: int, time_axis: int) -> Tensor:
+        """Each item of the batch with its first `lengths` steps backwards."""
+        leading = normalize_axes((batch_axis, time_axis), x.rank)
+        order = [*leading, *(axis for axis in range(x.rank) if axis not in leading)]
+        steps, ends = self.counting(x.shape[time_axis], np.int64), self.expand_dims(self.cast(lengths, np.int64), [1])
+        sources = self.where(self.elementwise("less", steps, ends), self.sub(self.sub(ends, 1), steps), steps)
+        y = self.layer(Gather(1, 1, from_end=False), self.transpose(x, order), sources)
+        return self.transpose(y, inverse(order))

@@ -47,6 +47,7 @@ class Distinct(Dynamic):
 
     axis: int = 0
     ascending: bool = True
+    equal_nan: bool = True
 
     def infer(self, x: TensorInfo) -> list[TensorInfo]:
         expect(x.dtype.kind in "fiub", "a tensor whose elements can be ordered", x)

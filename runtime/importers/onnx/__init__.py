@@ -8,17 +8,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from armlet.errors import UnsupportedError, expect, malformed
+from armlet.errors import UnsupportedError, malformed
 from armlet.graph import Tensor
-from armlet.importers.onnx.table import (
-    CONVERTERS,
-    EXPANDED,
-    Converter,
-    check_attributes,
-    find_converter,
-    parameters,
-    refusal,
-)
+from armlet.importers.converters import check_inputs
+from armlet.importers.onnx.table import CONVERTERS, EXPANDED, check_attributes, find_converter, refusal
 
 if TYPE_CHECKING:
     from armlet.building.tracer import Tracer
@@ -44,15 +37,6 @@ def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> Tenso
         converter = find_converter(op.operator, op.version)
         if converter is None:
             return import_module(f"{__name__}.functions").expand(net, op, inputs)
-        _check_inputs(converter, inputs)
+        check_inputs(converter, inputs)
         check_attributes(converter, op.attributes)
         return converter(net, *inputs, **op.attributes)
-
-
-def _check_inputs(converter: Converter, inputs: Sequence[Tensor | None]) -> None:
-    positional, _ = parameters(converter)
-    named = [p for p in positional if p.kind is not p.VAR_POSITIONAL]
-    expect(len(inputs) <= len(named) or len(named) < len(positional), f"at most {len(named)} inputs", len(inputs))
-    for position, parameter in enumerate(named):
-        given = position < len(inputs) and inputs[position] is not None
-        expect(given or parameter.default is None, f"input {position} ({parameter.name})", "none")

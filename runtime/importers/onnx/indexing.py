@@ -99,19 +99,13 @@ def one_hot(net: Tracer, indices: Tensor, depth: Tensor, values: Tensor, *, axis
 def one_hot_before_11(net: Tracer, indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Tensor:
     """A negative index is out of range, where later opsets count it from the end."""
     expect(values.shape == (2,), "an off value and an on value", values.info)
-    count, indices = int(scalar(net, depth)), net.expand_dims(net.cast(indices, np.int64), [axis])
-    expect(count >= 0, "a depth that is not negative", count)
-    hot = net.elementwise("equal", indices, positions(net, count, axis, indices.rank))
-    return net.where(hot, net.index(values, 1), net.index(values, 0))
+    return net.one_hot(indices, int(scalar(net, depth)), net.index(values, 1), net.index(values, 0), axis)
 
 
 @converts("ReverseSequence")
 def reverse_sequence(net: Tracer, x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
     expect({batch_axis, time_axis} == {0, 1}, "a batch_axis and time_axis of 0 and 1", (batch_axis, time_axis))
-    x = net.move_axis(x, batch_axis, 0)
-    steps, last = positions(net, x.shape[1]), net.sub(net.reshape(lengths, (x.shape[0], 1)), 1)
-    sources = net.where(net.elementwise("less_equal", steps, last), net.sub(last, steps), steps)
-    return net.move_axis(gather_nd(net, x, net.expand_dims(sources, [-1]), batch_dims=1), 0, batch_axis)
+    return net.reverse_sequence(x, net.reshape(lengths, (x.shape[batch_axis],)), batch_axis, time_axis)
 
 
 @converts("NonZero")

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 import reprlib
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from armlet.errors import ModelError, expect
 from armlet.graph import Graph
+from armlet.importers.converters import Function, parameters
 
 Converter = Callable[..., Any]
-Function = TypeVar("Function", bound=Converter)
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 
@@ -48,7 +46,7 @@ _ATTRIBUTE_TYPES: dict[str, tuple[str, Any, Any]] = {
 
 
 def converts(*operators: str, since: int = 1) -> Callable[[Function], Function]:
-    """Register `function(net, *inputs, **attributes)`. Its keyword-only parameters are the attributes it handles."""
+    """Register a converter for these operators, from an opset on."""
 
     def register(function: Function) -> Function:
         for operator in operators:
@@ -61,13 +59,6 @@ def converts(*operators: str, since: int = 1) -> Callable[[Function], Function]:
 def find_converter(operator: str, opset: int) -> Converter | None:
     versions = CONVERTERS.get(operator, {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
-
-
-@functools.cache
-def parameters(converter: Converter) -> tuple[list[inspect.Parameter], dict[str, inspect.Parameter]]:
-    """A converter's inputs and attributes."""
-    _, *given = inspect.signature(converter).parameters.values()
-    return [p for p in given if p.kind is not p.KEYWORD_ONLY], {p.name: p for p in given if p.kind is p.KEYWORD_ONLY}
 
 
 def unhandled(attributes: Collection[str]) -> str:

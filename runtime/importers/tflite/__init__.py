@@ -7,6 +7,7 @@ from armlet.building.tracer import Tracer
 from armlet.errors import ModelError, UnsupportedError, expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import TensorInfo
+from armlet.importers.converters import check_inputs
 from armlet.importers.imported import Imported
 from armlet.importers.tflite import signal
 from armlet.importers.tflite.table import CONVERTERS
@@ -30,7 +31,7 @@ def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[
     if op.operator not in CONVERTERS:
         raise UnsupportedError("armlet lacks this operator")
     converter, declared = CONVERTERS[op.operator], net.like
-    converter.check_inputs(inputs)
+    check_inputs(converter.function, inputs)
     converter.check_options(op.attributes)
     expect(declared, "an output", "none")
     options = {key: value for key, value in op.attributes.items() if key in converter.options}

@@ -6,9 +6,9 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.graph.tensor import inverse, normalize_axes, normalize_axis
+from armlet.graph.tensor import normalize_axis
 from armlet.importers.tflite.movement import as_output
-from armlet.importers.tflite.table import LikeInput, converts, counting, family, integer, integers, require_rank
+from armlet.importers.tflite.table import LikeInput, converts, family, integer, integers, require_rank
 from armlet.ops.base import require_indices
 
 
@@ -111,10 +111,8 @@ def segment_sum(net: Tracer, x: Tensor, ids: Tensor) -> Tensor:
 @converts("ONE_HOT", gives=LikeInput(2))
 def one_hot(net: Tracer, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor, *, axis: int = 0) -> Tensor:
     require_indices(indices.info)
-    rank, axis = indices.rank + 1, normalize_axis(axis, indices.rank + 1)
-    classes = net.per_channel(counting(net, integer(net, depth, "the depth"), np.int64), axis, rank)
-    hot = net.elementwise("equal", net.expand_dims(net.cast(indices, np.int64), [axis]), classes)
-    return net.where(hot, *(net.reshape(_stored(net, x), ()) for x in (on, off)))
+    on, off = (net.reshape(_stored(net, x), ()) for x in (on, off))
+    return net.one_hot(indices, integer(net, depth, "the depth"), on, off, axis)
 
 
 @converts("WHERE", gives="int64")
@@ -126,37 +124,19 @@ def where(net: Tracer, condition: Tensor) -> Tensor:
 def unique(net: Tracer, x: Tensor) -> list[Tensor]:
     """The distinct values in the order that they first appear, and each element's place among them."""
     require_rank(x, "an input", 1)
-    size = x.shape[0]
-    if not size:
-        return [x, net.constant([], net.like[-1].dtype)]
-    # The sort is stable, so each run of equal values starts with the one that came first.
-    ordered, origins = net.layer_outputs(ops.TopK(size, largest=False), _stored(net, x))
-    changes = net.elementwise("not_equal", net.index(ordered, slice(1, None)), net.index(ordered, slice(-1)))
-    starts = net.concat([np.ones(1, bool), changes])
-    firsts = _take(net, origins, net.reshape(net.layer(ops.NonZero(), starts), [-1]))
-    kept, runs = net.layer_outputs(ops.TopK(firsts.shape[0], largest=False), firsts)
-    run_of_sorted = net.sub(net.layer(ops.CumSum(), net.cast(starts, np.int64)), 1)
-    places = _take(net, _inverse(net, runs), _take(net, run_of_sorted, _inverse(net, origins)))
-    return [_take(net, x, kept), net.cast(places, net.like[-1].dtype)]
-
-
-def _inverse(net: Tracer, permutation: Tensor) -> Tensor:
-    return net.layer_outputs(ops.TopK(permutation.shape[0], largest=False), permutation)[1]
+    first, places, _ = net.layer_outputs(ops.Distinct(ascending=False, equal_nan=False), _stored(net, x))
+    return [_take(net, x, first), net.cast(places, net.like[-1].dtype)]
 
 
 @converts("REVERSE_SEQUENCE")
 def reverse_sequence(net: Tracer, x: Tensor, lengths: Tensor, *, seq_dim: int = 0, batch_dim: int = 0) -> Tensor:
-    leading = normalize_axes((batch_dim, seq_dim), x.rank)
-    order = [*leading, *(axis for axis in range(x.rank) if axis not in leading)]
     require_rank(lengths, "lengths", 1)
     require_indices(lengths.info)
-    steps, ends = counting(net, x.shape[seq_dim], np.int64), net.expand_dims(net.cast(lengths, np.int64), [1])
-    sources = net.where(net.elementwise("less", steps, ends), net.sub(net.sub(ends, 1), steps), steps)
-    return net.transpose(_take(net, net.transpose(x, order), sources, 1, 1), inverse(order))
+    return net.reverse_sequence(x, lengths, batch_dim, seq_dim)
 
 
 def _diagonal(net: Tracer, rows: int, columns: int) -> Tensor:
-    return net.elementwise("equal", net.expand_dims(counting(net, rows), [1]), counting(net, columns))
+    return net.elementwise("equal", net.expand_dims(net.counting(rows), [1]), net.counting(columns))
 
 
 @converts("MATRIX_DIAG", linear=True, gives=LikeInput(0))
@@ -188,7 +168,7 @@ def dynamic_update_slice(net: Tracer, x: Tensor, update: Tensor, start: Tensor) 
     for axis, (size, extent) in enumerate(zip(update.shape, x.shape, strict=True)):
         if size < extent:
             first = net.cast(net.clip(net.along(start, 0, axis), 0, extent - size), np.int32)
-            offsets = net.sub(counting(net, extent), first)
+            offsets = net.sub(net.counting(extent), first)
             cells = net.clip(offsets, 0, size - 1)
             inside = net.per_channel(net.elementwise("equal", cells, offsets), axis, x.rank)
             covered = net.elementwise("and", covered, inside)

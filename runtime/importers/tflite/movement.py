@@ -17,7 +17,6 @@ from armlet.importers.tflite.table import (
     activate,
     choice,
     converts,
-    counting,
     family,
     integer,
     integers,
@@ -128,7 +127,7 @@ def _moving_window(net: Tracer, x: Tensor, starts: Tensor, sizes: Shape) -> Tens
     # An axis that is taken whole must start at 0. Otherwise an index of -1 makes the gather refuse.
     strayed = net.reduce("max", net.elementwise("and", net.elementwise("not_equal", starts, 0), whole))
     for axis in cut:
-        cells = net.add(net.along(starts, 0, axis), counting(net, sizes[axis], starts.dtype))
+        cells = net.add(net.along(starts, 0, axis), net.counting(sizes[axis], starts.dtype))
         x = net.layer(ops.Gather(axis, from_end=False), x, net.where(strayed, -1, cells))
     return x
 

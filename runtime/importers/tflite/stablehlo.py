@@ -15,7 +15,7 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import Shape, inverse
 from armlet.importers.tflite.movement import general_pad
-from armlet.importers.tflite.table import choice, converts, counting, integers
+from armlet.importers.tflite.table import choice, converts, integers
 from armlet.ops.base import require_choice, require_indices, require_integers
 
 Axes = Sequence[int]
@@ -44,7 +44,7 @@ def _coordinates(net: Tracer, starts: Sequence[Tensor], sizes: Sequence[int]) ->
     return [
         net.add(
             net.reshape(start, (start.shape[0], *[1] * len(sizes))),
-            net.reshape(counting(net, size, np.int64), (size, *[1] * (len(sizes) - 1 - position))),
+            net.reshape(net.counting(size, np.int64), (size, *[1] * (len(sizes) - 1 - position))),
         )
         for position, (start, size) in enumerate(zip(starts, sizes, strict=True))
     ]

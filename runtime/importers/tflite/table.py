@@ -1,10 +1,9 @@
 """The table from TFLite's operators to their converters, and what converters share."""
 
 import functools
-import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,7 @@ from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import TensorInfo
-
-Function = TypeVar("Function", bound=Callable[..., Any])
+from armlet.importers.converters import Function, parameters
 
 ACTIVATIONS = ("NONE", "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT", "SIGMOID")
 """The schema's values, then the one that only LiteRT's own structures have."""
@@ -38,11 +36,7 @@ Given = str | LikeInput | NamedBy
 
 @dataclass(frozen=True)
 class Converter:
-    """`function(net, *inputs, **options)` adds an operator's layers and gives its outputs.
-
-    Its positional parameters are the operator's inputs, of which those with a default are optional. Its keyword-only
-    parameters are the options that it handles. `net.like` holds the types that the file declares for the outputs.
-    """
+    """The function that adds an operator's layers, and what the reader must know of the operator."""
 
     function: Callable[..., Tensor | Sequence[Tensor]]
     ignores: tuple[str, ...] = ()
@@ -54,13 +48,9 @@ class Converter:
     linear: bool = False
     """Whether it serves complex numbers when given their real and imaginary parts in turn."""
 
-    @functools.cached_property
-    def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.function).parameters.values())[1:]
-
-    @functools.cached_property
-    def options(self) -> frozenset[str]:
-        return frozenset(p.name for p in self._parameters if p.kind is p.KEYWORD_ONLY)
+    @property
+    def options(self) -> Collection[str]:
+        return parameters(self.function)[1]
 
     def set_types(self, inputs: Sequence[Tensor | None], options: Mapping[str, Any], outputs: Sequence[Tensor]) -> None:
         """Put `gives` in place of the declared types. Some quantisers declared indices as uint8, for example."""
@@ -81,16 +71,6 @@ class Converter:
             raise UnsupportedError(f"armlet does not handle its options {unhandled}")
         if options.get("fused_activation_function") == (code := ACTIVATIONS.index("SIGMOID")):
             raise UnsupportedError(f"armlet does not handle activation {code}")  # the schema has no such value
-
-    def check_inputs(self, inputs: Sequence[Tensor | None]) -> None:
-        named = [p for p in self._parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
-        for position, parameter in enumerate(named):
-            given = position < len(inputs) and inputs[position] is not None
-            expect(given or parameter.default is None, f"a tensor for input {position} ({parameter.name})", "none")
-        rest = [p for p in self._parameters if p.kind is p.VAR_POSITIONAL]
-        expect(rest or len(inputs) <= len(named), f"at most {len(named)} inputs", len(inputs))
-        if rest and "None" not in str(rest[0].annotation):
-            expect(all(inputs[len(named) :]), "a tensor for every input", "one left out")
 
 
 CONVERTERS: dict[str, Converter] = {}
@@ -154,13 +134,6 @@ def integers(net: Tracer, tensor: Tensor, what: str, count: int | None = None) -
 def pairs(net: Tracer, tensor: Tensor, what: str, count: int) -> tuple[tuple[int, int], ...]:
     values = integers(net, tensor, what, 2 * count)
     return tuple(zip(values[::2], values[1::2], strict=True))
-
-
-def counting(net: Tracer, count: int, dtype: Any = np.int32) -> Tensor:
-    """The constant 0, 1, ... count - 1."""
-    expect(count >= 0, "a count that is not negative", count)
-    net.limits.check("tensor_bytes", count * np.dtype(dtype).itemsize, "the size in bytes of a range")
-    return net.constant(np.arange(count, dtype=dtype))
 
 
 def require_rank(x: Tensor, what: str, *ranks: int) -> None:

@@ -8,8 +8,9 @@ import pytest
 from onnx import defs, helper
 
 import armlet
+from armlet.importers.converters import parameters
 from armlet.importers.onnx import supported_operators
-from armlet.importers.onnx.table import EXPANDED, NEWEST_OPSET, OLDEST_OPSET, find_converter, parameters
+from armlet.importers.onnx.table import EXPANDED, NEWEST_OPSET, OLDEST_OPSET, find_converter
 from armlet.options import Limits
 from tests.importers.onnx.models import Fed, assert_agrees, case, f32, i64, normal, run, run_peer, single
 
