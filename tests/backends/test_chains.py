@@ -82,7 +82,8 @@ def direct_convolution(net, y):
     [
         *((marker, np.s_[0, 9, 9, 3]) for marker in (9.96921e36, -1e20, 1e6, -32768)),
         (-9999, np.s_[0, 22, 25]),
-        (1e20, np.s_[0, :9]),
+        *((marker, np.s_[0, :9]) for marker in (1e20, 1e6, 1e5, -32768, -9999)),
+        (-9999, np.s_[0, 14]),
     ],
 )
 def test_winograd_keeps_a_huge_value_to_its_windows(marker, where):

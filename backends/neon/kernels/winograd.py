@@ -37,10 +37,12 @@ from armlet.backends.neon.vector.values import (
 # By the side of an output tile. Points whose product is 1 lose the fewest digits.
 POINTS = {2: (1.0,), 4: (0.5**0.5, 2**0.5)}
 
-# A tile's size is the sum over the channels of its corners' magnitude. It holds an outlier if it is this many times the
-# size of another in its row, zeros aside. The error that is spread is then about 10^-4 of that other tile's values.
-_OUTLIER_RATIO = 2.0**7
-# Bounds on that, as inputs: sparse maps of ordinary values vary as much, and every tile of a row may hold a marker.
+# A tile's size is the sum over the channels of its corners' magnitude. It holds an outlier if that is this many times
+# the size of the upper or lower half of any tile in its row. The error that it spreads is then 10^-4 of their values.
+_OUTLIER_RATIO = 2.0**8
+# A half that is this much of its tile or less does not count: it is what rounding leaves of a window of zeros.
+_NOISE = 2.0**-18
+# Bounds on the size, as inputs: sparse maps of ordinary values vary as much, and a large marker drowns its neighbours.
 _NEVER_OUTLIER, _ALWAYS_OUTLIER = 2.0**9, 2.0**22
 
 
@@ -147,22 +149,25 @@ class WinogradOutput(Kernel):
             first_row = row / f.rows * f.height + top
             largest, smallest = Register(constant(0, F32)), Register(constant(np.inf, F32))
             for tile in loop(0, f.tiles):
-                sizes = Register(constant(0, F32, lanes))
+                upper, lower = (Register(constant(0, F32, lanes)) for _ in range(2))
                 for start in loop(0, f.channels, lanes):
                     channel = maximum(minimum(start, f.channels - lanes), 0)
                     x = f.x + _tile_start(f, row, tile) + channel
                     lines = _both_ways(_backward, side, x, ((side + 2) * f.plane, f.plane), count)
                     # Each cell of the tile reaches one of the corners.
-                    sizes.set(sizes.get() + absolute(lines[0][0] + lines[0][-1] + (lines[-1][0] + lines[-1][-1])))
+                    upper.set(upper.get() + absolute(lines[0][0] + lines[0][-1]))
+                    lower.set(lower.get() + absolute(lines[-1][0] + lines[-1][-1]))
                     for i, line in enumerate(lines):
                         for _ in when(whole or i == 0 or top + i < f.height):
                             cursor = Cursor(f, self.expression, first_row + i, channel)
                             for j, value in enumerate(line):
                                 for _ in when(whole or j == 0 or tile * side + j < as_value(f.width)):
                                     apply(f, self.expression, [Cell(cursor.at(tile * side, j), value)], lanes, count)
-                size = fold_lanes("sum", counted(sizes.get(), count, constant(0, F32)))
-                largest.set(maximum(largest.get(), size))
-                smallest.set(select(size > 0, at_most(size, smallest.get()), smallest.get()))
+                sizes = [fold_lanes("sum", counted(half.get(), count, constant(0, F32))) for half in (upper, lower)]
+                whole_size = sizes[0] + sizes[1]
+                largest.set(maximum(largest.get(), whole_size))
+                for size in sizes:
+                    smallest.set(select(size > whole_size * _NOISE, at_most(size, smallest.get()), smallest.get()))
             gain = f.gain.to(I32).bits_as(F32)
             limit = at_most(at_least(smallest.get() * _OUTLIER_RATIO, gain * _NEVER_OUTLIER), gain * _ALWAYS_OUTLIER)
             for _ in when(~(largest.get() <= limit)):
