@@ -241,13 +241,13 @@ def is_symbolic(*values: Any) -> bool:
     return Size in map(type, values)
 
 
-def is_known(value: int) -> bool:
+def is_known(value: Any) -> bool:
     """Whether it follows from a call's inputs, before anything runs."""
     symbols = active_symbols()
     return all(symbols and symbols.hints[symbol] is not None for symbol in poly.symbols(_terms(value)))
 
 
-def whole(value: Any) -> int:
+def whole(value: Any) -> Any:
     """An integer of any type as a plain one, and a size as it is."""
     return value if type(value) is Size else operator.index(value)
 
