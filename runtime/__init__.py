@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from armlet.ops.custom import register_operator as register_operator
     from armlet.options import Limits as Limits
     from armlet.options import Options as Options
+    from armlet.switch import install as install
 
 __version__ = "0.1.0"
 
@@ -42,6 +43,7 @@ if sys.platform == "win32":
 _EXPORTS = {
     "backend.interface": "Backend Support WorkloadFactory",
     "errors": "ArmletError ClosedError InputError LimitError ModelError OptionError StoppedError UnsupportedError",
+    "switch": "install",
     "model.loader": "load",
     "model.model": "Model",
     "building.network": "Network",

@@ -11,14 +11,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from armlet.errors import ArmletError
 from armlet.graph import Graph, Tensor
-from armlet.model.loader import load, may_cache, private_copy, read_network
+from armlet.model.loader import private_copy, read_network
 from armlet.model.model import Model
+from armlet.settings import Settings
 
 Details = dict[str, Any]
 
@@ -111,6 +113,14 @@ class _Resources:
         self.holder = model
 
 
+class _Loan:
+    """What the views from `Interpreter.tensor` are based on. It lives as long as any of them, or any slice of one."""
+
+    def __init__(self, array: np.ndarray) -> None:
+        self.array = array
+        self.__array_interface__ = array.__array_interface__
+
+
 class Interpreter:
     """`model` is the `armlet.Model` underneath."""
 
@@ -137,12 +147,15 @@ class Interpreter:
         (chosen, *_) = experimental_delegates or [Delegate(("ref",) if is_plain else ("neon", "ref"), None)]
         if not isinstance(chosen, Delegate):
             raise InterpreterError(f"expected a delegate from armlet.tflite.load_delegate, got {chosen!r}")
-        self._cache = may_cache(source, cache)
+        program = Settings.from_environment()
+        self._cache = program.caches(source, cache)
         self._settings = Delegate(chosen.backends, chosen.threads or (None if num_threads == -1 else num_threads))
         self._preserves_all = experimental_preserve_all_tensors
         with _as_interpreter_error():
-            network = _with_every_tensor(read_network(source, signature=signature)) if self._preserves_all else source
-            self.model = load(network, *self._settings, signature=signature, cache=self._cache, trusted=trusted)
+            network: Any = source
+            if self._preserves_all:
+                network = _with_every_tensor(read_network(source, program.limits, signature))
+            self.model = program.load(network, *self._settings, signature=signature, cache=self._cache, trusted=trusted)
         metadata: dict[str, Any] = self.model.metadata
         if metadata.get("format") != "tflite":
             raise InterpreterError("expected a TFLite model, got one of another format")
@@ -161,6 +174,7 @@ class Interpreter:
         }
         self._other_subgraphs: dict[int, Interpreter] = {}
         self._resources = _Resources()
+        self._loans: WeakValueDictionary[int, _Loan] = WeakValueDictionary()
         self._shapes = {name: tuple(self._tensors[index]["shape"]) for name, index in self._inputs.items()}
         self._sizes_seen: list[dict[str, tuple[int, ...]]] = [dict(self._shapes)]
         self._release()
@@ -200,6 +214,8 @@ class Interpreter:
         if strict and not fits:
             raise InterpreterError(f"input {names[0]!r}: expected a shape that fits {accepted}, got {list(shape)}")
         if shape != self._shapes[names[0]]:
+            if self._loans:
+                raise self._stale_view(next(iter(self._loans)))
             self._shapes[names[0]] = shape
             self._release()
 
@@ -222,6 +238,24 @@ class Interpreter:
             self._results = self.model.run(self._feed)
         except ArmletError as error:
             raise InterpreterError(str(error)) from error
+        if self._loans:
+            self._refresh_views()
+
+    def _refresh_views(self) -> None:
+        lent = {index: loan.array for index, loan in self._loans.items() if index in self._output_names}
+        for index, array in lent.items():
+            name = self._output_names[index]
+            if array.shape == self._results[name].shape:
+                array[...] = self._results[name]
+                self._results[name] = array
+        if stale := [index for index, array in lent.items() if array is not self._array(index)]:
+            raise self._stale_view(stale[0])
+
+    def _stale_view(self, index: int) -> InterpreterError:
+        return InterpreterError(
+            f"a view of {self._tensors[index]['name']!r} from tensor() is still held, and cannot follow a change of"
+            " size; keep the function that tensor() gives, or a copy, and not the array"
+        )
 
     def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> np.ndarray:
         """A copy of an input, an output, a constant or, with `experimental_preserve_all_tensors`, any other."""
@@ -230,8 +264,15 @@ class Interpreter:
         return self._array(tensor_index).copy()
 
     def tensor(self, tensor_index: int) -> Callable[[], np.ndarray]:
-        """A function that gives the tensor's present array itself. Do not keep an output's across `invoke`."""
-        return lambda: self._array(tensor_index)
+        """A function that gives a view of the tensor. A view that is kept follows `invoke`, and forbids resizing."""
+
+        def view() -> np.ndarray:
+            array, loan = self._array(tensor_index), self._loans.get(tensor_index)
+            if loan is not None and loan.array is not array:
+                raise self._stale_view(tensor_index)
+            return np.asarray(self._loans.setdefault(tensor_index, loan or _Loan(array)))
+
+        return view
 
     def _array(self, index: int) -> np.ndarray:
         try:
@@ -299,6 +340,13 @@ class Interpreter:
             "sparsity_parameters": {},
         }
 
+    def num_subgraphs(self) -> int:
+        metadata: dict[str, Any] = self.model.metadata
+        return metadata.get("subgraphs") or 1 + max((x["subgraph"] for x in self._signatures.values()), default=0)
+
+    def experimental_compress_quantization_zero_points(self) -> None:
+        """Saves memory in LiteRT, and changes no result."""
+
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {key: {"inputs": [*x["inputs"]], "outputs": [*x["outputs"]]} for key, x in self._signatures.items()}
 
@@ -313,6 +361,15 @@ class Interpreter:
             other = Interpreter(self._source, None, [self._settings], signature=key, cache=self._cache)
             other._resources, self._other_subgraphs[subgraph] = self._resources, other
         return SignatureRunner(self._other_subgraphs.get(subgraph, self), entry["inputs"], entry["outputs"])
+
+
+class InterpreterWithCustomOps(Interpreter):
+    """An `Interpreter`, as long as it is given no native operators."""
+
+    def __init__(self, custom_op_registerers: Sequence[Any] | None = None, **others: Any) -> None:
+        if custom_op_registerers:
+            raise InterpreterError("armlet cannot load native operators; armlet.register_operator adds one in Python")
+        super().__init__(**others)
 
 
 class SignatureRunner:

@@ -13,6 +13,7 @@ import armlet
 from armlet.errors import ArmletError, InputError, OptionError, UnsupportedError
 from armlet.tools.cli.bench import bench
 from armlet.tools.cli.compare import compare
+from armlet.tools.cli.execute import execute
 from armlet.tools.cli.inspect import inspect
 from armlet.tools.cli.machine import cache, compile_model, info
 from armlet.tools.cli.profile import profile
@@ -66,7 +67,7 @@ class _Commands(click.Group):
 @click.group(
     "armlet",
     cls=_Commands,
-    commands=[run, inspect, bench, profile, compare, info, compile_model, cache],
+    commands=[run, execute, inspect, bench, profile, compare, info, compile_model, cache],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(armlet.__version__, message="armlet %(version)s")

@@ -10,10 +10,13 @@ from google.protobuf.message import DecodeError
 
 from armlet.errors import ModelError, OptionError, UnsupportedError, expect, malformed
 from armlet.graph import Graph, Tensor
-from armlet.importers.onnx.nodes import NodeReader, Scope, opset_versions
+from armlet.graph.tensor import TensorInfo
+from armlet.importers.onnx.nodes import NodeReader, Scope, Value, opset_versions
 from armlet.importers.onnx.table import NEWEST_OPSET
 from armlet.importers.onnx.tensors import Weights, declared_info, text
 from armlet.options import Limits
+
+_LAYOUT = " (layout)"  # ends the name of the second tensor of a sequence that is an input or an output
 
 
 def read(data: Any, path: Path | None, limits: Limits, signature: str | None = None) -> Graph:
@@ -41,40 +44,51 @@ def _main_graph(model: onnx.ModelProto, reader: NodeReader) -> Graph:
         raise UnsupportedError(f"expected an opset up to {NEWEST_OPSET}, got {opsets['']}")
     proto, scope = model.graph, Scope(opsets)
     reader.read_initializers(proto, scope)
+    overridable = {}
     for value in proto.input:
         if value.name not in scope.values:
             expect(value.type.WhichOneof("value"), f"a type for the input {text(value.name)!r}", "none")
-            scope.values[value.name] = (_declared_tensor(value, reader),)
-            scope.graph.inputs[text(value.name)] = scope.values[value.name][0]
-    for value in proto.output:
-        _declared_tensor(value, reader)
+            name, tensors = text(value.name), _declared_value(value, reader)
+            scope.values[value.name] = tensors
+            scope.graph.inputs.update(zip((name, name + _LAYOUT), tensors, strict=False))
+        elif model.ir_version >= 4:  # before that, every initialiser had to be listed as an input
+            info = scope.values[value.name][0].info
+            overridable[text(value.name)] = [list(info.shape), info.dtype.name]
+    declared = [_declared_value(value, reader) for value in proto.output]
     reader.read_nodes(proto.node, scope, [*proto.value_info, *proto.output])
     reader.raise_refusals()
     listed = [text(value.name) for value in proto.output]
-    real_names = set(listed)
+    real_names, repeats = set(listed), {}
     for position, (value, name) in enumerate(zip(proto.output, listed, strict=True)):
         tensors = scope.find(value.name)
-        if len(tensors) > 1 or tensors[0] in reader.widened:
+        if tensors[0] in reader.widened:
             raise UnsupportedError(f"expected the output {name!r} to be a tensor of a NumPy type")
         if name in scope.graph.outputs:  # a repeat gains its position, as in a TFLite model
             while name in real_names:
                 name = f"{name}:{position}"
-        scope.graph.outputs[name] = tensors[0]
-    scope.graph.metadata = _metadata(model)
-    if repeats := {key: name for key, name in zip(scope.graph.outputs, listed, strict=True) if key != name}:
-        scope.graph.metadata["repeated_outputs"] = repeats
+            repeats[name] = listed[position]
+        if len(tensors) > 1:
+            tensors[0].info = declared[position][0].info
+        scope.graph.outputs.update(zip((name, name + _LAYOUT), tensors, strict=False))
+    ports = scope.graph.inputs | scope.graph.outputs
+    sequences = {name: name + _LAYOUT for name in ports if name + _LAYOUT in ports}
+    extras = {"repeated_outputs": repeats, "overridable": overridable, "sequences": sequences}
+    scope.graph.metadata = _metadata(model) | {key: entries for key, entries in extras.items() if entries}
     return scope.graph
 
 
-def _declared_tensor(value: onnx.ValueInfoProto, reader: NodeReader) -> Tensor:
+def _declared_value(value: onnx.ValueInfoProto, reader: NodeReader) -> Value:
     kind = value.type.WhichOneof("value") or "tensor_type"
     try:
+        if kind == "sequence_type" and (item := value.type.sequence_type.elem_type).HasField("tensor_type"):
+            dtype = declared_info(onnx.ValueInfoProto(type=item)).dtype
+            return Tensor(TensorInfo([None], dtype, name=text(value.name))), Tensor(TensorInfo([None], "int64"))
         if kind != "tensor_type":
-            raise UnsupportedError(f"a model's inputs and outputs must be tensors, not of {kind}")
-        return Tensor(declared_info(value))
+            raise UnsupportedError(f"a model's inputs and outputs must be tensors or sequences of them, not of {kind}")
+        return (Tensor(declared_info(value)),)
     except UnsupportedError as error:
         reader.refusals.append(("input or output", text(value.name), str(error)))
-        return Tensor(declared_info(onnx.ValueInfoProto()))
+        return (Tensor(declared_info(onnx.ValueInfoProto())),)
 
 
 def _metadata(model: onnx.ModelProto) -> dict[str, object]:

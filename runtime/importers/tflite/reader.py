@@ -45,6 +45,7 @@ def read(data: Any, path: Path | None, limits: Limits, signature: str | None = N
         "inputs": entry["inputs"],
         "outputs": entry["outputs"],
         "signatures": signatures,
+        "subgraphs": len(model["subgraphs"]),
     }
     return graph
 
