@@ -37,6 +37,8 @@ def identify(head: bytes, name: str) -> str:
         raise ModelError(f"{what} is empty: the download may have failed")
     if head[4:8] == b"TFL3":
         return "tflite"
+    if head[4:8] == b"ORTM":
+        raise ModelError(f"{what} is in ONNX Runtime's own .ort format: load the .onnx file that it was converted from")
     if head[: len(MAGIC)] == MAGIC[: len(head)]:
         if name.endswith(COMPILED_SUFFIX):
             return "armlet"

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from armlet.importers.imported import Imported
 
 _FAMILIES = """control elementwise indexing linear microsoft movement normalization quantized random recurrent reduction
-resize sampling sequences signal transformers window"""
+resize sampling sequences signal transformers window optimized unofficial"""
 for _family in _FAMILIES.split():
     import_module(f"{__name__}.{_family}")
 

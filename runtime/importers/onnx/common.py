@@ -11,18 +11,21 @@ import numpy as np
 from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.importers.onnx.narrow import BFLOAT16
 
 Ints = Sequence[int]
 Floats = Sequence[float]
 Choice = TypeVar("Choice")
 
 _TYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8", 12: "u4", 13: "u8"}
-_OTHER_TYPES = {8: "string", 14: "complex64", 15: "complex128", 16: "bfloat16", 21: "uint4", 22: "int4"}
+_OTHER_TYPES = {8: "string", 14: "complex64", 15: "complex128", 21: "uint4", 22: "int4"}
 
 
 def element_type(code: int) -> np.dtype:
     """The NumPy type for one of TensorProto's codes."""
     expect(isinstance(code, int) and code > 0, "an element type", repr(code))
+    if code == BFLOAT16:
+        return np.dtype(np.float32)
     if code not in _TYPES:
         name = _OTHER_TYPES.get(code, f"ONNX element type {code}")
         raise UnsupportedError(f"tensors of {name} are not supported, only booleans, integers and IEEE floats")

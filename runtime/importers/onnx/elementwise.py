@@ -11,6 +11,7 @@ from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.importers.onnx.common import choose, element_type, scalar, scaled, widened
+from armlet.importers.onnx.narrow import BFLOAT16, to_bfloat16
 from armlet.importers.onnx.table import converts
 
 _SAME_NAME = "Abs Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Floor IsNaN Log Neg Not Reciprocal Relu Round "
@@ -179,7 +180,7 @@ def clip(net: Tracer, x: Tensor, low: Tensor | None = None, high: Tensor | None 
 @converts("Cast", since=6)
 def cast(net: Tracer, x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` apply only to 8-bit float outputs, which are refused."""
-    return net.rounded(x, element_type(to))
+    return to_bfloat16(net, x) if to == BFLOAT16 else net.rounded(x, element_type(to))
 
 
 @converts("CastLike")
@@ -189,4 +190,7 @@ def cast_like(net: Tracer, x: Tensor, like: Tensor, *, saturate: int = 1, round_
 
 @converts("BitCast")
 def bit_cast(net: Tracer, x: Tensor, *, to: int) -> Tensor:
+    if to == BFLOAT16:
+        halves = net.cast(net.reinterpret(x, None, np.uint16), np.uint32)
+        return net.reinterpret(net.elementwise("shift_left", halves, 16), None, np.float32)
     return net.reinterpret(x, None, element_type(to))

@@ -16,8 +16,9 @@ from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operat
 from armlet.graph import Graph, Layer, Tensor, numbered
 from armlet.graph.tensor import TensorInfo
 from armlet.importers.imported import Imported
+from armlet.importers.onnx.narrow import BFLOAT16, MOVERS, SHORT_INTEGERS
 from armlet.importers.onnx.table import CONVERTERS, EXPANDED, refusal, unhandled
-from armlet.importers.onnx.tensors import Weights, declared_info, is_narrow, text
+from armlet.importers.onnx.tensors import Weights, declared_info, text
 from armlet.ops.custom import REGISTERED
 
 Value = tuple[Tensor, ...]
@@ -28,6 +29,8 @@ _GIVE_SEQUENCES = {"SequenceConstruct", "SequenceEmpty", "SequenceErase", "Seque
 _TAKE_SEQUENCES = {"ConcatFromSequence", "SequenceAt", "SequenceErase", "SequenceInsert", "SequenceLength"}
 _GATHER_BLOCKS = "com.microsoft.GatherBlockQuantized"
 _TAKE_NARROW_TYPES = {_GATHER_BLOCKS, "Cast", "DequantizeLinear", "com.microsoft.DequantizeLinear"}
+_TAKE_NARROW_TYPES |= {"Shape", "Size", *MOVERS}
+_QUANTIZERS = ("QuantizeLinear", "com.microsoft.QuantizeLinear")
 _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
 
 
@@ -62,8 +65,8 @@ class NodeReader:
         self.weights = weights
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in functions}
         self.refusals: list[tuple[str, str, str]] = []
-        self.widened: set[Tensor] = set()
-        """Constants held in a wider type than the model's, on which arithmetic would round and saturate wrongly."""
+        self.widened: dict[Tensor, int] = {}
+        """The real type of each tensor that is held in a wider one, where arithmetic would saturate wrongly."""
         self._count = 0
 
     def raise_refusals(self) -> None:
@@ -76,7 +79,7 @@ class NodeReader:
                 self.refusals.append(("initialiser", text(tensor.name), "tensors of string are not supported"))
                 scope.values[tensor.name] = (Tensor(_UNKNOWN),)
             else:
-                scope.values[tensor.name] = self._constant(self.weights.dense(tensor), tensor.name, is_narrow(tensor))
+                scope.values[tensor.name] = self._constant(self.weights.dense(tensor), tensor.name, tensor.data_type)
         for sparse in proto.sparse_initializer:
             scope.values[sparse.values.name] = self._constant(self.weights.sparse(sparse), sparse.values.name)
 
@@ -173,14 +176,26 @@ class NodeReader:
             inputs += passed
         if reason := (_function_refusal if operator in EXPANDED else refusal)(operator, opset, attributes):
             raise UnsupportedError(reason)
-        self._check_inputs(operator, inputs)
+        narrow = self._narrow_result(operator, inputs, attributes)
+        self._check_inputs(operator, inputs[:2] if narrow else inputs)
         slots = [tensor for value in inputs for tensor in value or [None]]
         absent = tuple(position for position, tensor in enumerate(slots) if tensor is None)
-        return _add(scope, Imported("onnx", operator, opset, attributes, absent), name, inputs, outputs, sequences)
+        results = _add(scope, Imported("onnx", operator, opset, attributes, absent), name, inputs, outputs, sequences)
+        if narrow:
+            self.widened[results[0][0]] = narrow
+        return results
+
+    def _narrow_result(self, operator: str, inputs: Sequence[Value], attributes: dict[str, Any]) -> int | None:
+        """The type of a result that is held widened. A quantiser is told it, since its zero point hides it."""
+        types = [self.widened.get(value[0]) if value else None for value in inputs] + [None] * 3
+        if operator in _QUANTIZERS and (code := types[2] or attributes.get("output_dtype")) in SHORT_INTEGERS:
+            attributes["output_dtype"] = code
+            return code
+        return types[0] if operator in MOVERS else None
 
     def _check_inputs(self, operator: str, inputs: Sequence[Value]) -> None:
         if operator not in _TAKE_NARROW_TYPES and any(x in self.widened for value in inputs for x in value):
-            raise UnsupportedError("only Cast and dequantising operators take bfloat16, 8-bit float or 4-bit constants")
+            raise UnsupportedError("8-bit float and 4-bit tensors can only be moved, cast and dequantised")
         if operator not in ("If", "Loop"):
             for position, value in enumerate(inputs):
                 wanted = position == 0 and operator in _TAKE_SEQUENCES
@@ -205,7 +220,7 @@ class NodeReader:
         self.read_nodes(proto.node, scope, [*proto.value_info, *proto.output])
         results = [scope.find(value.name) for value in proto.output]
         if any(x in self.widened for value in results for x in value):
-            raise UnsupportedError("a subgraph cannot give a bfloat16, 8-bit float or 4-bit constant")
+            raise UnsupportedError("a subgraph cannot give an 8-bit float or 4-bit tensor")
         scope.graph.inputs = numbered([*own, *passed])
         scope.graph.outputs = numbered(x for value in results for x in value)
         return scope.graph.pruned(), [len(value) > 1 for value in results]
@@ -222,7 +237,7 @@ class NodeReader:
             return value
         if isinstance(value, bytes):
             return text(value)
-        if isinstance(value, onnx.TensorProto) and not is_narrow(value):
+        if isinstance(value, onnx.TensorProto) and value.data_type <= BFLOAT16:
             return self.weights.dense(value)
         if isinstance(value, onnx.SparseTensorProto):
             return self.weights.sparse(value)
@@ -234,15 +249,15 @@ class NodeReader:
         expect(len(attributes) == 1, "one attribute that holds the value", list(attributes))
         ((key, proto),) = attributes.items()
         if key == "value":
-            return self._constant(self.weights.dense(proto.t), name, is_narrow(proto.t))
+            return self._constant(self.weights.dense(proto.t), name, proto.t.data_type)
         if key != "sparse_value" and key not in _CONSTANT_TYPES:
             raise UnsupportedError(unhandled([key]))
         return self._constant(np.asarray(self._attribute(key, proto), _CONSTANT_TYPES.get(key)), name)
 
-    def _constant(self, array: np.ndarray, name: str, widened: bool = False) -> Value:
+    def _constant(self, array: np.ndarray, name: str, code: int = 0) -> Value:
         tensor = Tensor(TensorInfo(array.shape, array.dtype, name=text(name)), array)
-        if widened:
-            self.widened.add(tensor)
+        if code > BFLOAT16:
+            self.widened[tensor] = code
         return (tensor,)
 
 

@@ -25,6 +25,7 @@ from armlet.importers.onnx.common import (
     widened,
 )
 from armlet.importers.onnx.linear import as_matrices
+from armlet.importers.onnx.narrow import SHORT_INTEGERS
 from armlet.importers.onnx.table import converts
 from armlet.importers.onnx.window import conv_descriptor
 from armlet.ops.linear import MatMul
@@ -119,6 +120,10 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Tensor:
     """`saturate` applies only to 8-bit float outputs, which are refused."""
+    if output_dtype in SHORT_INTEGERS:
+        holder, low, high = SHORT_INTEGERS[output_dtype]
+        settings = {"axis": axis, "block_size": block_size, "output_dtype": holder, "precision": precision}
+        return net.minimum(net.maximum(quantize_linear(net, x, scale, zero_point, **settings), low), high)
     dtype = element_type(output_dtype) if output_dtype else zero_point.dtype if zero_point else np.dtype(np.uint8)
     division = element_type(precision) if precision else scale.dtype if scale.info.is_real else np.dtype(np.float64)
     return Coding(scale, zero_point, axis, block_size).encode(net, x, dtype, division)

@@ -8,7 +8,7 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import Ints, element_type, one_of, scaled, type_code
+from armlet.importers.onnx.common import Ints, element_type, one_of, scaled, type_code, widened
 from armlet.importers.onnx.table import converts
 
 
@@ -49,6 +49,14 @@ def uniform_like(
     net: Tracer, x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float | None = None
 ) -> Tensor:
     return _drawn(net, "uniform", x.shape, dtype or type_code(x.dtype), seed, low, high - low)
+
+
+@converts("Bernoulli")
+def bernoulli(net: Tracer, x: Tensor, *, dtype: int = 0, seed: float | None = None) -> Tensor:
+    """1 with the probability that the input gives."""
+    chance = widened(net, x)
+    drawn = net.elementwise("less", uniform_like(net, chance, seed=seed), chance)
+    return net.cast(drawn, element_type(dtype) if dtype else x.dtype)
 
 
 @converts("Multinomial")

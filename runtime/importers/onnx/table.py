@@ -33,6 +33,19 @@ EXPANDED = frozenset(
 A body works in its input's type, so an operator that does arithmetic on integers needs a converter instead.
 """
 
+_FOR_ONE_CPU = (
+    "ONNX Runtime's optimiser laid this file out for one machine; load the original model, or save it again with"
+    " ORT_ENABLE_EXTENDED"
+)
+_FOREIGN_DOMAINS = {
+    "com.microsoft.nchwc": _FOR_ONE_CPU,
+    "com.ms.internal.nhwc": _FOR_ONE_CPU,
+    "ai.onnx.ml": (
+        "it belongs to a classical model, such as scikit-learn's trees, and armlet runs neural networks; run it on"
+        " ONNX Runtime or the library that trained it, or convert it to tensor operators with Hummingbird"
+    ),
+}
+
 _ATTRIBUTE_TYPES: dict[str, tuple[str, Any, Any]] = {
     "int": ("an integer", int, None),
     "float": ("a number", int | float, None),
@@ -71,7 +84,8 @@ def refusal(operator: str, opset: int, attributes: dict[str, Any]) -> str:
         return ""
     converter = find_converter(operator, opset)
     if converter is None and operator not in CONVERTERS:
-        return "armlet does not have it; armlet.register_operator adds one"
+        domain = operator.rpartition(".")[0]
+        return _FOREIGN_DOMAINS.get(domain, "armlet does not have it; armlet.register_operator adds one")
     if converter is None:
         reason = f"armlet has it from opset {min(CONVERTERS[operator])}, and the model uses opset {opset}"
     else:

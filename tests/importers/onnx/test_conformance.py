@@ -16,7 +16,7 @@ SHARES = 8
 """Building the cases takes seconds, so it waits until one runs, and a test is a share of them."""
 
 REFUSED = re.compile(
-    "test_(bernoulli.*|dequantizepacked_.*|image_decoder_.*|tfidfvectorizer_.*|training_dropout(_default)?(_mask)?"
+    "test_(dequantizepacked_.*|image_decoder_.*|tfidfvectorizer_.*|training_dropout(_default)?(_mask)?"
     "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True)"
 )
 """Cases that must be refused. Any other must pass."""
@@ -31,6 +31,8 @@ def standard_cases():
 def is_plain(case):
     """An `_expanded` twin is the operator's function body, written out in other operators that have their own cases."""
     graph = case.model.graph
+    if "bernoulli" in case.name:  # its expected outputs are one draw of NumPy's
+        return False
     plain = all(x.type.tensor_type.elem_type in PLAIN_TYPES for x in [*graph.input, *graph.output])
     return plain and "_expanded" not in case.name and all(node.domain in ("", "ai.onnx") for node in graph.node)
 

@@ -218,12 +218,6 @@ def test_attention_options_for_gpus_are_refused(option):
         run(*single("com.microsoft.Attention", Fed(normal(2, 3, 8)), normal(8, 12), num_heads=2, **{option: 1}))
 
 
-def test_four_bit_activations_are_refused():
-    zero_point = helper.make_tensor("x2", TensorProto.INT4, (), [0])
-    with pytest.raises(armlet.ArmletError, match="4-bit"):
-        run(*single("QuantizeLinear", Fed(normal(4)), np.float32(0.1), zero_point, opset=21))
-
-
 @pytest.mark.parametrize(
     "example", [WITHIN_ONE_STEP[0], WITHIN_ONE_STEP[2], case("MatMulInteger", ROWS, COLUMNS, Fed(U8(9)))]
 )
