@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from armlet.building.network import Network as Network
     from armlet.errors import ArmletError as ArmletError
     from armlet.errors import ClosedError as ClosedError
+    from armlet.errors import CompilerError as CompilerError
     from armlet.errors import InputError as InputError
     from armlet.errors import LimitError as LimitError
     from armlet.errors import ModelError as ModelError
@@ -42,8 +43,9 @@ if sys.platform == "win32":
 # Names are imported on first use, so that a warm start and `armlet --help` pay only for what they touch.
 _EXPORTS = {
     "backend.interface": "Backend Support WorkloadFactory",
-    "errors": "ArmletError ClosedError InputError LimitError ModelError OptionError StoppedError UnsupportedError",
     "switch": "install",
+    "errors": "ArmletError ClosedError CompilerError InputError LimitError ModelError OptionError StoppedError "
+    "UnsupportedError",
     "model.loader": "load",
     "model.model": "Model",
     "building.network": "Network",

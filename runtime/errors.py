@@ -31,6 +31,10 @@ class LimitError(ArmletError):
     """The model goes past one of `Limits`, or needs more memory than there is."""
 
 
+class CompilerError(ArmletError):
+    """The compiler's process failed, or could not be started."""
+
+
 class ClosedError(ArmletError):
     """The model was used after `close`."""
 
@@ -67,6 +71,18 @@ def within_memory() -> Iterator[None]:
         yield
     except MemoryError as error:
         raise out_of_memory(error) from error
+
+
+@contextmanager
+def needing_packages(work: str) -> Iterator[None]:
+    """Around an import of what a board's small installation leaves out."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise UnsupportedError(
+            f"{work} needs the package {error.name!r}, which is not installed. Without it, armlet runs only what is in "
+            "its cache, or in a .armlet file for this machine that is loaded with trusted=True"
+        ) from error
 
 
 @contextmanager

@@ -4,8 +4,8 @@ from armlet.backend.interface import Backend, Support, WorkloadFactory
 from armlet.backends.neon.detection import chosen_target, host
 from armlet.backends.neon.program import Program
 from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target
-from armlet.backends.neon.version import compiler_digest
 from armlet.backends.neon.workloads import NeonWorkloadFactory
+from armlet.errors import needing_packages
 from armlet.graph import Graph, Layer
 from armlet.host.sources import source_digest
 from armlet.options import Options
@@ -17,9 +17,10 @@ class NeonBackend(Backend):
     def supports(self, layer: Layer) -> Support:
         if isinstance(layer.op, Program):
             return Support()
-        if HOST_ARCH == "32-bit":
-            return Support("it needs a 64-bit Python")
-        from armlet.backends.neon.lower import reason_to_decline
+        if HOST_ARCH not in ("aarch64", "x86_64"):
+            return Support("it needs a 64-bit Python, on Arm or x86")
+        with needing_packages("compiling kernels"):
+            from armlet.backends.neon.lower import reason_to_decline
 
         return Support(reason_to_decline(layer))
 
@@ -32,13 +33,15 @@ class NeonBackend(Backend):
         return link(lower(graph, chosen_target(options), options))
 
     def fingerprint(self, options: Options) -> str:
-        return f"{_build(chosen_target(options))} {compiler_digest()}"
+        return _build(chosen_target(options))
 
     def can_run(self, fingerprint: str) -> bool:
-        build = fingerprint.rpartition(" ")[0]
-        return any(build == _build(target) and host().runs(target) for target in TARGETS.values())
+        return any(fingerprint == _build(target) and host().runs(target) for target in TARGETS.values())
 
 
 def _build(target: Target) -> str:
-    """Code and the tables that drive it must come from the same source."""
+    """Code and the tables that drive it must come from the same source.
+
+    Nothing of the compiling machine is a part of it, not even the compiler's version: a board may have no compiler.
+    """
     return f"{target.name} {target.arch} {target.system} {source_digest('armlet.backends')}"

@@ -7,7 +7,10 @@ import os
 import re
 import sys
 from collections import Counter
+from collections.abc import Iterable
 from typing import NamedTuple
+
+import numpy as np
 
 from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target, find_target
 from armlet.host import cache
@@ -41,31 +44,41 @@ class Host(NamedTuple):
 
 @functools.cache
 def host() -> Host:
-    """cpuinfo takes longer than a warm start does, so its answer is cached for as long as the CPU is the same."""
+    """Linux lists what its CPU has. Where it does not, cpuinfo is asked, which takes longer than a warm start does."""
     identity = _identity()
+    lists = re.findall(rf"^{'flags' if HOST_ARCH == 'x86_64' else 'Features'}\s*:(.*)", identity, re.M)
+    if not lists:
+        cpu, features = _probe_once(identity)
+        return Host(cpu, frozenset(features))
+    named = re.search(r"^model name\s*: (.+)", identity, re.M)
+    cpu = _arm_cores(identity) or (named[1] if named else _probe_once(identity)[0])
+    return Host(cpu, frozenset(_usable(set.intersection(*(set(flags.split()) for flags in lists)))))
+
+
+def _probe_once(identity: str) -> tuple[str, list[str]]:
+    """The answer is cached for as long as the CPU is the same."""
     if identity and (stored := cache.read(f"cpu {identity}")) is not None:
-        cpu, features = json.loads(bytes(stored))
-    else:
-        cpu, features = _probe()
-        if identity:
-            cache.write(f"cpu {identity}", json.dumps([cpu, features]).encode())
-    return Host(_arm_cores(identity) or cpu, frozenset(features))
+        return json.loads(bytes(stored))
+    answer = _probe()
+    if identity:
+        cache.write(f"cpu {identity}", json.dumps(answer).encode(), public=True)
+    return answer
 
 
 def _probe() -> tuple[str, list[str]]:
     import cpuinfo
 
     info = cpuinfo.get_cpu_info()
-    features = list(info.get("flags", ()))
-    if HOST_ARCH == "x86_64":
-        from llvmlite import binding
-
-        # cpuinfo adds what the CPUID instruction claims. LLVM also asks whether the system saves the wide registers.
-        usable = binding.get_host_cpu_features()
-        features = [flag for flag in features if usable.get(flag.replace("_", ""), True)]
+    features = _usable(info.get("flags", ()))
     if sys.platform == "darwin" and HOST_ARCH == "aarch64":
         features.append("asimddp")  # cpuinfo lists no flags on Apple Silicon, all of which has it
     return info.get("brand_raw") or HOST_ARCH, features
+
+
+def _usable(flags: Iterable[str]) -> list[str]:
+    """An x86 CPU may claim registers that the system does not save, or that an emulator lacks. NumPy has checked."""
+    checked = np._core._multiarray_umath.__cpu_features__ if HOST_ARCH == "x86_64" else {}  # type: ignore[attr-defined]
+    return [flag for flag in flags if checked.get(flag.replace("_", "").upper(), True)]
 
 
 def _identity() -> str:

@@ -22,8 +22,14 @@ STATUS_BYTES = 64
 
 
 class Code(NamedTuple):
+    """A linked kernel, which runs at any address that is a multiple of `alignment`."""
+
     symbol: str
-    object_file: bytes
+    image: bytes
+    entry: int
+    alignment: int
+    imports: tuple[tuple[str, int], ...]
+    """Each function that it calls, and where in the image the loader is to write its address."""
 
 
 class Band(NamedTuple):

@@ -7,7 +7,7 @@ import numpy as np
 from armlet import ops
 from armlet.backend.workload import QueueDescriptor, TensorHandle, WorkingMemory
 from armlet.backends.neon.backend import NeonBackend
-from armlet.backends.neon.compiler import codegen
+from armlet.backends.neon.compiler import library
 from armlet.backends.neon.detection import chosen_target
 from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.lower import lower
@@ -29,9 +29,8 @@ def assembly(graph: Graph, target: str | None = None) -> list[tuple[str, str]]:
     names: dict[Unit, dict[str, None]] = {}
     for call in context.calls:
         names.setdefault(unit_of(call, context.target), {}).update(dict.fromkeys(layer.name for layer in call.layers))
-    return [
-        (f"{type(unit.kernel).__name__}: {', '.join(users)}", codegen.assembly(unit)) for unit, users in names.items()
-    ]
+    texts = library.assembly(names)
+    return [(f"{type(unit.kernel).__name__}: {', '.join(users)}", texts[unit]) for unit, users in names.items()]
 
 
 def peak_gops(integer: bool) -> float:

@@ -1,7 +1,9 @@
-"""The compile cache: bytes on disk by key, private to one user, and never worse than a miss."""
+"""The compile cache: bytes on disk by key, within a bound, and never worse than a miss."""
 
+import errno
 import mmap
 import os
+import re
 import stat
 import struct
 import time
@@ -11,9 +13,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
+from armlet.errors import OptionError
+from armlet.host import log
+
 Buffer = bytes | bytearray | memoryview
 
-MAX_BYTES = 2 << 30
+DEFAULT_BYTES = 2 << 30
+SPARED_BYTES = 512 << 20
+"""What the cache leaves free on its disk, or a tenth of a small disk."""
 
 _SUFFIX = ".entry"
 _PARTIAL = ".partial"
@@ -21,6 +28,7 @@ _HEADER = struct.Struct("<20sQI32x")  # the key's digest, the length and the CRC
 _MAP_FROM_BYTES = 1 << 18
 _BLOCK_BYTES = 4096
 _SWEEPS_PER_FILL = 32
+_ASK_AGAIN_BYTES = 4 << 20
 _ABANDONED_SECONDS = 3600
 _TOUCH_SECONDS = 3600  # recency need not be finer, and SD cards wear
 
@@ -31,12 +39,26 @@ class Usage(NamedTuple):
 
 
 def directory() -> str:
-    """`ARMLET_CACHE_DIR`, or else armlet's place in the user's cache folder."""
+    """`ARMLET_CACHE_DIR`, or else armlet's place in the user's cache folder. It is empty if the user has no home."""
     if chosen := os.environ.get("ARMLET_CACHE_DIR"):
         return chosen
     import platformdirs
 
-    return platformdirs.user_cache_dir("armlet")
+    try:
+        usual = platformdirs.user_cache_dir("armlet")
+    except RuntimeError:
+        return ""
+    return usual if os.path.isabs(usual) else ""
+
+
+def bound() -> int:
+    """`ARMLET_CACHE_SIZE` in bytes."""
+    given = os.environ.get("ARMLET_CACHE_SIZE", "").strip()
+    if not given:
+        return DEFAULT_BYTES
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([KMGT])i?)?B?", given, re.IGNORECASE)):
+        raise OptionError(f"expected ARMLET_CACHE_SIZE to be a size such as 500M or 2G, got {given!r}")
+    return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
 
 
 def digest(*parts: Buffer) -> bytes:
@@ -63,7 +85,10 @@ def read(key: str) -> memoryview | None:
     try:
         with _folder() as folder, open(name.hex() + _SUFFIX, "rb", 0, opener=_opener(folder)) as file:
             status = os.fstat(file.fileno())
-            if not _is_private(status) or not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER.size:
+            if not _is_trusted(status):
+                log.warn_once(f"armlet ignores entries in {directory()!r} that another user owns or could write")
+                return None
+            if not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER.size:
                 return None
             stored_name, length, expected = _HEADER.unpack(file.read(_HEADER.size))
             if stored_name != name or length != status.st_size - _HEADER.size:
@@ -79,28 +104,68 @@ def read(key: str) -> memoryview | None:
             if time.time() - status.st_mtime > _TOUCH_SECONDS:
                 with suppress(OSError):
                     os.utime(file.fileno())
-            return data if checksum == expected else None
+            if checksum == expected:
+                return data
+            log.info("the cache's entry %s is damaged", name.hex())
+            return None
+    except PermissionError:
+        log.info("this user may not read the cache's entry %s", name.hex())
+        return None
     except OSError:
         return None
 
 
-def write(key: str, data: Buffer | Iterable[Buffer]) -> None:
-    """Store the data, whole or in pieces, or do nothing if the disk will not take it."""
-    name = _name(key)
-    with suppress(OSError):
-        os.makedirs(directory(), 0o700, exist_ok=True)
+def write(key: str, data: Buffer | Iterable[Buffer], public: bool = False) -> bool:
+    """Store the data, whole or in pieces, and tell whether the cache took it.
+
+    A `public` entry holds no secret, so that other users of the folder that `ARMLET_CACHE_DIR` names may read it.
+    """
+    name, most = _name(key), bound()
+    if not most:
+        return False
+    is_named = bool(os.environ.get("ARMLET_CACHE_DIR"))
+    try:
+        os.makedirs(directory(), 0o755 if is_named else 0o700, exist_ok=True)
         with _folder() as folder:
-            with replacing(name.hex() + _SUFFIX, 0o600, folder) as file:
-                length = checksum = 0
+            with replacing(name.hex() + _SUFFIX, 0o644 if public and is_named else 0o600, folder) as file:
+                length = checksum = allowed = 0
                 file.seek(_HEADER.size)
                 for piece in [data] if isinstance(data, Buffer) else data:
+                    if (needed := length + memoryview(piece).nbytes) >= allowed:
+                        allowed = length + _make_room(folder, needed - length, most - length)
                     length += file.write(piece)
                     checksum = zlib.crc32(piece, checksum)
                 file.seek(0)
                 file.write(_HEADER.pack(name, length, checksum))
             # A write sweeps with a chance in proportion to its size, which needs no count shared between processes.
-            if int.from_bytes(os.urandom(8)) % (MAX_BYTES // _SWEEPS_PER_FILL) < length + _BLOCK_BYTES:
-                _sweep(folder)
+            if int.from_bytes(os.urandom(8)) % (most // _SWEEPS_PER_FILL + 1) < length + _BLOCK_BYTES:
+                _sweep(folder, most)
+    except OSError as error:
+        cause = f"in {directory()!r} ({error.strerror})" if directory() else "without a home directory"
+        log.warn_once(
+            f"armlet cannot write its cache {cause}, so each start will be slow: it compiles and plans again. "
+            "ARMLET_CACHE_DIR names another folder."
+        )
+        return False
+    return True
+
+
+def _make_room(folder: int, nbytes: int, most: int) -> int:
+    """How much may be written before asking again, which is at least `nbytes`. Old entries give way on a full disk."""
+    if nbytes > most:
+        raise OSError(errno.EFBIG, "a model is larger than ARMLET_CACHE_SIZE allows")
+    disk = os.fstatvfs(folder)
+    if not disk.f_blocks:  # a file system that does not say
+        return most
+    spare = disk.f_bavail * disk.f_frsize - min(SPARED_BYTES, disk.f_blocks * disk.f_frsize // 10)
+    if spare < nbytes:
+        used = sum(_weight(status) for name, status in _files(folder).items() if name.endswith(_SUFFIX))
+        if used + spare < nbytes:
+            raise OSError(errno.ENOSPC, "its disk is nearly full")
+        _sweep(folder, used + spare - nbytes)
+        if (os.fstatvfs(folder).f_bavail - disk.f_bavail) * disk.f_frsize + spare < nbytes:  # they are still mapped
+            raise OSError(errno.ENOSPC, "its disk is nearly full")
+    return max(nbytes, min(spare, most, _ASK_AGAIN_BYTES))
 
 
 @contextmanager
@@ -135,9 +200,9 @@ def _name(key: str) -> bytes:
     return digest(key.encode(errors="surrogatepass"))
 
 
-def _is_private(status: os.stat_result) -> bool:
+def _is_trusted(status: os.stat_result) -> bool:
     """Entries hold code. Each is judged alone, and names its own key, so a shared folder cannot swap one in."""
-    return status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
 @contextmanager
@@ -162,15 +227,19 @@ def _files(folder: int) -> dict[str, os.stat_result]:
     return files
 
 
-def _sweep(folder: int) -> None:
+def _weight(status: os.stat_result) -> int:
+    return status.st_size + _BLOCK_BYTES
+
+
+def _sweep(folder: int, most: int) -> None:
     """Remove what killed writers left, and the least recently used entries past the bound."""
     total = 0
     for name, status in sorted(_files(folder).items(), key=lambda item: -item[1].st_mtime):
         if name.endswith(_PARTIAL):
             unwanted = time.time() - status.st_mtime > _ABANDONED_SECONDS
         else:
-            total += status.st_size + _BLOCK_BYTES
-            unwanted = total > MAX_BYTES
+            total += _weight(status)
+            unwanted = total > most
         if unwanted:
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, PermissionError):
                 os.unlink(name, dir_fd=folder)

@@ -2,8 +2,10 @@
 
 import ctypes
 import heapq
+import os
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
 from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
@@ -93,6 +95,13 @@ def allocate(nbytes: int) -> np.ndarray:
     raw = np.zeros(nbytes + ALIGNMENT, np.uint8)
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + nbytes]
+
+
+def available_bytes() -> int:
+    """What other processes could take without swapping, as far as the system says."""
+    with suppress(OSError, StopIteration), open("/proc/meminfo") as listing:
+        return next(int(line.split()[1]) << 10 for line in listing if line.startswith("MemAvailable"))
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
 def return_freed_memory() -> None:

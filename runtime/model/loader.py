@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from importlib import import_module
 
 from armlet.backend.registry import canonical_name
-from armlet.errors import ModelError, OptionError, malformed, within_memory
+from armlet.errors import ModelError, OptionError, malformed, needing_packages, within_memory
 from armlet.graph import Graph
 from armlet.host import cache as compile_cache
 from armlet.host import files
@@ -117,7 +117,8 @@ def _imported(data: bytes, path: str, options: Options, signature: str | None, u
     key = _cache_key(compile_cache.digest(data), options, signature) if use_cache else ""
     if key and not path and (found := _cached(key, path, options)):
         return found
-    reader = import_module(f"armlet.importers.{kind}.reader")
+    with needing_packages(f"reading a .{kind} model"):
+        reader = import_module(f"armlet.importers.{kind}.reader")
     with malformed(f"the {kind} model"):
         network = reader.read(data, Path(path) if path else None, options.limits, signature)
     external = network.metadata.pop("external_files", {})

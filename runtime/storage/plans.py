@@ -117,8 +117,8 @@ class StoredPlans(PlanStore):
 
     def _cache_key(self, kind: str, name: str, options: Options) -> str:
         fingerprint = get_backend(options.backends[0]).fingerprint(options)
-        versions = build_digest(), np.__version__
-        return repr((kind, name, self._source.identity, versions, replace(options, threads=None), fingerprint))
+        settings = replace(options, threads=None, target=None)  # the fingerprint has the target, under one name
+        return repr((kind, name, self._source.identity, build_digest(), settings, fingerprint))
 
     def _cached(self, key: str, options: Options) -> PlannedSegment | None:
         entry = Container.cached(key)

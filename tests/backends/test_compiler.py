@@ -32,56 +32,84 @@ def test_an_edited_kernel_gives_its_new_answer(tmp_path):
     shutil.copytree(Path(armlet.__file__).parent, package, ignore=ignored)
     shutil.copytree(ROOT / "backends", package / "backends", ignore=ignored, dirs_exist_ok=True)
     settings = {"PYTHONPATH": tmp_path, "ARMLET_CACHE_DIR": tmp_path / "cache", "PYTHONDONTWRITEBYTECODE": 1}
-    code = DOUBLING + "print(doubled(5), 'numba' in sys.modules)"
-    assert [python(code, **settings) for _ in range(2)] == ["6.0 True", "6.0 False"]
+    code = DOUBLING + "print(doubled(5), 'numba' in sys.modules, 'llvmlite.binding' in sys.modules)"
+    assert python(code, **settings) == "6.0 False False"
     with open(package / "backends/neon/vector/functions.py", "a") as source:
         source.write('FUNCTIONS["add"] = operator.mul\n')
-    assert python(code, **settings) == "9.0 True"
+    assert python(code, **settings) == "9.0 False False"
 
 
 def test_a_child_forked_while_another_thread_compiles_can_compile(tmp_path):
     code = """
-from armlet.backends.neon.compiler import frontend
+from armlet.host import helpers
 doubled(3)
-add_entry, inside = frontend._add_entry, threading.Event()
+send, inside = helpers.Helper.send, threading.Event()
 
 def slowly(*arguments):
+    send(*arguments)
     inside.set()
     time.sleep(0.3)
-    add_entry(*arguments)
 
-frontend._add_entry = slowly
+helpers.Helper.send = slowly
 thread = threading.Thread(target=doubled, args=[5])
 thread.start()
 inside.wait()
-if not os.fork():
+if not (child := os.fork()):
     signal.alarm(60)
     os._exit(int(doubled(7)))
-print(os.waitstatus_to_exitcode(os.wait()[1]))
+thread.join()
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), doubled(9))
 """
-    assert python(DOUBLING + code, ARMLET_CACHE_DIR=tmp_path) == "6"
+    assert python(DOUBLING + code, ARMLET_CACHE_DIR=tmp_path) == "6 6.0"
 
 
-def test_ctrl_c_stops_the_helper_processes(tmp_path):
+def test_a_frozen_application_compiles_in_its_own_process(tmp_path):
+    code = "sys.frozen = True; print(doubled(3), 'numba' in sys.modules)"
+    assert python(DOUBLING + code, ARMLET_CACHE_DIR=tmp_path) == "6.0 True"
+
+
+def test_kernels_are_remembered_when_the_cache_cannot_be_written(cache_folder, monkeypatch, caplog):
+    cache_folder.touch()
+    caplog.set_level("INFO", "armlet")
+    for _ in range(2):
+        armlet.load(dense()[0])
+    assert [x.message.split()[0] for x in caplog.records if " kernels " in x.message][-1] == "found"
+    assert sum("cannot write its cache" in x.message for x in caplog.records) == 1
+
+
+def test_a_loop_nest_is_compiled_once_for_all_processes(tmp_path):
+    python(DOUBLING + "doubled(100)", ARMLET_CACHE_DIR=tmp_path / "cache")
+    (tmp_path / "numba.py").write_text("raise ModuleNotFoundError(name='numba')")
+    settings = {"ARMLET_CACHE_DIR": tmp_path / "cache", "PYTHONPATH": tmp_path}
+    assert python(DOUBLING + "print(doubled(200))", **settings) == "6.0"
+    code = "with pytest.raises(armlet.UnsupportedError, match='numba'): doubled(200)"
+    python(DOUBLING + code, **settings | {"ARMLET_CACHE_DIR": tmp_path / "empty"})
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_code_is_never_writable_and_goes_with_its_model():
     code = """
-from armlet.backends.neon import detection
-from armlet.backends.neon.compiler import codegen, library
+import gc
+from tests.support import dense, integers
 
-def interrupt(*arguments):
-    raise KeyboardInterrupt
+def kernels():
+    return [line.split()[1] for line in open("/proc/self/maps") if "armlet kernels" in line or " rwx" in line]
 
-detection.host()
-written = []
-library.cache.write = lambda key, data: written.append(key)
-library._helper_count, codegen.object_code = lambda kernels: 1, interrupt
-try:
-    doubled(3)
-except KeyboardInterrupt:
-    for thread in set(threading.enumerate()) - {threading.current_thread()}:
-        thread.join()
-    print(len(written))
+model = armlet.load(dense()[0], threads=1)
+model.run(integers(2, 8))
+print(kernels())
+del model
+gc.collect()
+print(kernels())
 """
-    assert python(DOUBLING + code, ARMLET_CACHE_DIR=tmp_path) == "0"
+    assert python(DOUBLING + code).split() == ["['r-xp']", "[]"]
+
+
+@pytest.mark.aarch64
+def test_code_is_mapped_where_there_are_no_files_in_memory(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    (net, meaning), x = dense(), integers(2, 8)
+    np.testing.assert_array_equal(armlet.load(net, ["neon"]).run(x)["y"], meaning(x))
 
 
 def test_exit_while_daemon_threads_are_in_native_code():

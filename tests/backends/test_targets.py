@@ -93,13 +93,13 @@ def test_a_32_bit_python_on_a_64_bit_kernel_gets_no_native_code():
         print(model.run(numpy.float32([-1, 2]))["y"], [(x.backend, x.declined) for x in model.placement])
     """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert output.strip() == "[0. 2.] [('ref', {'neon': 'it needs a 64-bit Python'})]"
+    assert output.strip() == "[0. 2.] [('ref', {'neon': 'it needs a 64-bit Python, on Arm or x86'})]"
 
 
 def test_registers_that_the_system_does_not_save_are_not_used(monkeypatch):
     monkeypatch.setattr(detection, "HOST_ARCH", "x86_64")
     monkeypatch.setattr("cpuinfo.get_cpu_info", lambda: {"flags": ["sse2", "avx2", "avx512_vnni"]})
-    monkeypatch.setattr("llvmlite.binding.get_host_cpu_features", lambda: {"avx2": False, "avx512vnni": False})
+    monkeypatch.setattr(np._core._multiarray_umath, "__cpu_features__", {"AVX2": False, "AVX512VNNI": False})
     assert detection._probe()[1] == ["sse2"]
 
 
@@ -175,14 +175,15 @@ def test_windows_is_told_what_to_use():
     assert "inside WSL" in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
 
 
-def test_on_a_mac_a_board_gets_elf_and_its_code_is_not_run(monkeypatch):
-    for module in (targets, detection, codegen):
+def test_a_mac_keeps_its_reserved_register_and_does_not_run_a_boards_code(monkeypatch):
+    for module in (targets, detection):
         monkeypatch.setattr(module, "HOST_ARCH", "aarch64")
     monkeypatch.setattr(sys, "platform", "darwin")
     monkeypatch.setitem(TARGETS, "neon-dotprod", TARGETS["neon-dotprod"]._replace(wanted_system="darwin"))
-    monkeypatch.setattr(codegen.llvm, "get_process_triple", lambda: "arm64-apple-darwin")
     mac, own, board = Host("M1", frozenset({"asimddp"})), find_target("neon-dotprod"), find_target("raspberry-pi-5")
-    empty = "define void @f() { ret void }"
-    magic = [codegen._machine.__wrapped__(x).emit_object(codegen.llvm.parse_assembly(empty))[:4] for x in (own, board)]
-    assert magic == [b"\xcf\xfa\xed\xfe", b"\x7fELF"]
+    loads = "".join(f"%x{i} = load volatile i64, ptr %p\n" for i in range(28))
+    stores = "".join(f"store volatile i64 %x{i}, ptr %p\n" for i in range(28))
+    crowded = f"define void @f(ptr %p) {{ {loads} {stores} ret void }}"
+    texts = [codegen._machine.__wrapped__(x).emit_assembly(codegen.llvm.parse_assembly(crowded)) for x in (own, board)]
+    assert ["x18" in text for text in texts] == [False, True]
     assert (mac.runs(own), mac.runs(board), board.system) == (True, False, "linux")

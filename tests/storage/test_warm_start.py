@@ -41,7 +41,7 @@ def test_racing_processes_fill_the_cache_for_a_start_without_parser_or_compiler(
     racers = [start_python(RUN, path, "neon,ref") for _ in range(2)]
     assert [finish(racer) for racer in racers] == [answer] * 2
     printed, *modules = python(RUN + "print(*sys.modules)", path, "neon,ref").split()
-    heavy = "numba onnx tflite cpuinfo armlet.building armlet.passes armlet.importers armlet.backends.ref"
+    heavy = "numba llvmlite onnx tflite cpuinfo armlet.building armlet.passes armlet.importers armlet.backends.ref"
     heavy += " armlet.ops.window"
     assert printed == answer
     assert not set(heavy.split()) & set(modules)

@@ -14,6 +14,7 @@ from armlet.tools.cli.output import print_facts, print_json, print_line, print_t
 
 def describe_machine() -> dict[str, Any]:
     from importlib.metadata import version
+    from importlib.util import find_spec
 
     from armlet.backends.neon.detection import chosen_target, host
     from armlet.backends.neon.targets import TARGETS
@@ -21,7 +22,7 @@ def describe_machine() -> dict[str, Any]:
 
     target = chosen_target(armlet.Options())
     wanted = frozenset().union(*(each.needs for each in TARGETS.values()))
-    versions = {name: version(name) for name in ("numpy", "numba")}
+    versions = {name: version(name) for name in ("numpy", "numba") if find_spec(name)}
     versions |= {name: version(PEERS[name].distribution) for name in installed_peers()}
     return {
         "cpu": host().cpu,
@@ -36,10 +37,10 @@ def describe_machine() -> dict[str, Any]:
 
 
 def _describe_cache() -> dict[str, Any]:
-    from armlet.host.cache import MAX_BYTES, directory, usage
+    from armlet.host.cache import bound, directory, usage
 
     entries, nbytes = usage()
-    return {"directory": directory(), "entries": entries, "bytes": nbytes, "limit_bytes": MAX_BYTES}
+    return {"directory": directory(), "entries": entries, "bytes": nbytes, "limit_bytes": bound()}
 
 
 def _cache_line(facts: dict[str, Any]) -> str:

@@ -4,8 +4,8 @@ Erratum 835769: a 64-bit multiply-accumulate straight after a memory access can 
 feature that puts a `nop` between them.
 
 Erratum 843419: an `adrp` in the last two words of a 4 KiB page can make a later load or store use a wrong address.
-Linkers repair that, and none sees this code. So each object's code starts on a page, which makes its offsets final,
-and it is moved along until no `adrp` lies in such a place. Whatever loads it must honour that alignment.
+Linkers usually repair that. Here each object's code starts on a page, which makes its offsets final, and it is moved
+along until no `adrp` lies in such a place. armlet's linker and loader honour that alignment.
 """
 
 import numpy as np

@@ -1,121 +1,174 @@
-"""Object code for kernels: from the cache, or compiled once each on every core."""
+"""Linked code for kernels: from the cache, or compiled once each, in other processes and on every core."""
 
-import contextlib
+import json
 import os
-import pickle
-import subprocess
-import sys
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
 
+from armlet.backends.neon.compiler.nests import LoopNest, outline
 from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.program import Code
-from armlet.backends.neon.version import compiler_digest
-from armlet.host import cache
+from armlet.errors import needing_packages
+from armlet.host import cache, helpers, log
 from armlet.host.cpus import usable_cpus
+from armlet.host.memory import available_bytes
 from armlet.host.sources import source_digest
+from armlet.host.stopping import check_stop
 
-# A helper process must import numba first, which takes as long as compiling this many kernels.
-_KERNELS_PER_HELPER = 8
-_MEMORY_PER_HELPER = 400 << 20
+_KERNELS_PER_HELPER = 6  # starting a helper takes about as long as compiling these
+_MEMORY_PER_HELPER = 200 << 20
+_REMEMBERED_ENTRIES = 1000
+_REPORT_SECONDS = 0.2
+
+_unwritten: OrderedDict[str, bytes] = OrderedDict()
+"""The latest entries that the cache would not take."""
+
+Finish = Callable[[Unit, LoopNest], Any]
+
+
+def symbol_of(unit: Unit) -> str:
+    target = (unit.target.name, unit.target.arch, unit.target.system)
+    text = repr((source_digest("armlet.backends"), target, unit.kernel, unit.fields))
+    return f"{type(unit.kernel).__name__}_{cache.digest(text.encode()).hex()}"
+
+
+def compile_units(units: Iterable[Unit]) -> dict[Unit, Code]:
+    symbols = {unit: symbol_of(unit) for unit in dict.fromkeys(units)}
+    found = {unit: _decoded(symbol, data) for unit, symbol in symbols.items() if (data := _recall(symbol))}
+
+    def keep(unit: Unit, code: Code) -> None:
+        found[unit] = code
+        _remember(symbols[unit], json.dumps(code[2:]).encode() + b"\n" + code.image)
+
+    if missing := [unit for unit in symbols if unit not in found]:
+        start = time.perf_counter()
+        _compile(missing, _linked_code, keep)
+        kinds = Counter(type(unit.kernel).__name__ for unit in missing)
+        log.info(
+            "compiled %d of %d kernels for %s in %.2f s, since the cache lacked them: %s",
+            *(len(missing), len(symbols), missing[0].target.name, time.perf_counter() - start),
+            ", ".join(f"{count} {kind}" for kind, count in kinds.items()),
+        )
+    else:
+        log.info("found all %d kernels in the cache", len(symbols))
+    return {unit: found[unit] for unit in symbols}
+
+
+def assembly(units: Iterable[Unit]) -> dict[Unit, str]:
+    texts: dict[Unit, str] = {}
+    _compile(list(units), _assembly, texts.__setitem__)
+    return texts
+
+
+def _decoded(symbol: str, data: bytes) -> Code:
+    header, _, image = data.partition(b"\n")
+    entry, alignment, imports = json.loads(header)
+    return Code(symbol, image, entry, alignment, tuple(map(tuple, imports)))
+
+
+def _recall(key: str) -> bytes:
+    return _unwritten.get(key) or bytes(cache.read(key) or b"")
+
+
+def _remember(key: str, data: bytes) -> None:
+    if not cache.write(key, data, public=True):
+        _unwritten[key] = data
+        if len(_unwritten) > _REMEMBERED_ENTRIES:
+            with suppress(KeyError):
+                _unwritten.popitem(last=False)
+
+
+class _Work:
+    """The calls that compile some units. Each unit waits for its loop nest, unless the cache has that."""
+
+    def __init__(self, units: list[Unit], finish: Finish, deliver: Callable[[Unit, Any], None]) -> None:
+        self._finish, self._deliver = finish, deliver
+        self.done = 0
+        waiting: dict[str, list[Unit]] = {}
+        for unit in units:
+            waiting.setdefault(f"loop nest {source_digest('armlet.backends')} {outline(unit)}", []).append(unit)
+        self._ready: deque[tuple[Unit, LoopNest]] = deque()
+        self._nests: deque[tuple[str, list[Unit]]] = deque()
+        # The nest that the most units wait for comes first, so that other helpers soon have work.
+        for key, users in sorted(waiting.items(), key=lambda item: -len(item[1])):
+            if data := _recall(key):
+                self._ready.extend((unit, LoopNest(*json.loads(data))) for unit in users)
+            else:
+                self._nests.append((key, users))
+
+    def next_call(self, with_numba: bool) -> tuple[tuple[Any, ...], Callable[[Any], None]] | None:
+        """A function with its arguments, and what takes its result."""
+        if with_numba and self._nests:
+            key, users = self._nests.popleft()
+            return (_loop_nest, users[0]), lambda nest: self._take_nest(key, users, nest)
+        if self._ready:
+            unit, nest = self._ready.popleft()
+            return (self._finish, unit, nest), lambda result: self._take_result(unit, result)
+        return None
+
+    def _take_nest(self, key: str, users: list[Unit], nest: LoopNest) -> None:
+        _remember(key, json.dumps(nest).encode())
+        self._ready.extend((unit, nest) for unit in users)
+
+    def _take_result(self, unit: Unit, result: Any) -> None:
+        self._deliver(unit, result)
+        self.done += 1
+
+
+def _compile(units: list[Unit], finish: Finish, deliver: Callable[[Unit, Any], None]) -> None:
+    work = _Work(units, finish, deliver)
+    with log.progress("Compiling kernels", len(units)) as report:
+        if not helpers.are_possible():
+            return _compile_here(work, report)
+        count = min(usable_cpus(), len(units) // _KERNELS_PER_HELPER, available_bytes() // _MEMORY_PER_HELPER)
+        with helpers.hired(max(count, 1)) as team:
+            busy: dict[helpers.Helper, Callable[[Any], None]] = {}
+            while work.done < len(units):
+                for helper in team:
+                    # numba is slow to start and large, so only one of them imports it.
+                    if helper not in busy and (call := work.next_call(with_numba=helper is team[0])):
+                        helper.send(*call[0])
+                        busy[helper] = call[1]
+                for helper in helpers.answered(list(busy), _REPORT_SECONDS):
+                    busy.pop(helper)(helper.receive())
+                check_stop()
+                report(work.done)
+
 
 # A child forked in the middle of a kernel would inherit numba's and LLVM's locks, with no thread to release them.
 _compiling = threading.RLock()
 os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release)
 
 
-def symbol_of(unit: Unit) -> str:
-    target = (unit.target.name, unit.target.arch, unit.target.system)
-    text = repr((source_digest("armlet.backends"), compiler_digest(), target, unit.kernel, unit.fields))
-    return f"{type(unit.kernel).__name__}_{cache.digest(text.encode()).hex()}"
+def _compile_here(work: _Work, report: Callable[[int], None]) -> None:
+    while call := work.next_call(with_numba=True):
+        (function, *arguments), take = call
+        with _compiling:
+            take(function(*arguments))
+        report(work.done)
 
 
-def compile_units(units: Iterable[Unit]) -> dict[Unit, Code]:
-    symbols = {unit: symbol_of(unit) for unit in dict.fromkeys(units)}
-    found = {unit: bytes(stored) for unit, symbol in symbols.items() if (stored := cache.read(symbol)) is not None}
-    pending = deque(unit for unit in symbols if unit not in found)
-
-    def work(compile_one: Callable[[Unit, str], bytes]) -> None:
-        for unit in _drain(pending):
-            found[unit] = compile_one(unit, symbols[unit])
-            cache.write(symbols[unit], found[unit])
-            advance()
-
-    if pending:
-        with _progress(len(pending)) as advance:
-            with _helpers(_helper_count(len(pending)), work):
-                try:
-                    work(_compile_here)
-                finally:
-                    pending.clear()  # after Ctrl-C or an error, the helpers stop too
-            pending.extend(unit for unit in symbols if unit not in found)  # what a helper took and then died on
-            work(_compile_here)
-    return {unit: Code(symbol, found[unit]) for unit, symbol in symbols.items()}
+# What helpers run. Each imports its part of the compiler there.
 
 
-def _compile_here(unit: Unit, symbol: str) -> bytes:
-    with _compiling:
-        from armlet.backends.neon.compiler.codegen import object_code
+def _loop_nest(unit: Unit) -> LoopNest:
+    with needing_packages("compiling kernels"):
+        from armlet.backends.neon.compiler.frontend import loop_nest
 
-        return object_code(unit, symbol)
-
-
-def _drain(pending: deque[Unit]) -> Iterator[Unit]:
-    with contextlib.suppress(IndexError):
-        while True:
-            yield pending.popleft()
+    return loop_nest(unit)
 
 
-def _helper_count(kernels: int) -> int:
-    if getattr(sys, "frozen", False) or not sys.executable:
-        return 0
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min(usable_cpus() - 1, kernels // _KERNELS_PER_HELPER, memory // _MEMORY_PER_HELPER - 1)
+def _linked_code(unit: Unit, nest: LoopNest) -> Code:
+    from armlet.backends.neon.compiler.codegen import linked_code
+
+    return linked_code(unit, symbol_of(unit), nest)
 
 
-@contextlib.contextmanager
-def _helpers(count: int, work: Callable[[Callable[[Unit, str], bytes]], None]) -> Iterator[None]:
-    """Processes that share in the work, because numba and llvmlite each compile one thing at a time."""
-    command = [sys.executable, "-P", "-m", "armlet.backends.neon.compiler.codegen"]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+def _assembly(unit: Unit, nest: LoopNest) -> str:
+    from armlet.backends.neon.compiler import codegen
 
-    def drive() -> None:
-        pipe = subprocess.PIPE
-        with (
-            contextlib.suppress(OSError, EOFError, pickle.UnpicklingError),
-            subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment) as helper,
-        ):
-
-            def compile_one(*request: object) -> bytes:
-                assert helper.stdin and helper.stdout
-                helper.stdin.write(pickle.dumps(request))
-                helper.stdin.flush()
-                return pickle.load(helper.stdout)
-
-            try:
-                assert helper.stdout
-                pickle.load(helper.stdout)
-                work(compile_one)
-            finally:
-                helper.kill()
-
-    threads = [threading.Thread(target=drive, daemon=True) for _ in range(count)]
-    for thread in threads:
-        thread.start()
-    yield
-    for thread in threads:
-        thread.join()
-
-
-@contextlib.contextmanager
-def _progress(total: int) -> Iterator[Callable[[], None]]:
-    if not (sys.stderr and sys.stderr.isatty()):
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.progress import Progress
-
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task("Compiling kernels", total=total)
-        yield lambda: bar.advance(task)
+    return codegen.assembly(unit, nest)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet.backends.neon import layout as at
-from armlet.backends.neon.launch.native import LOADER
+from armlet.backends.neon.launch.native import MappedCode
 from armlet.backends.neon.launch.pool import POOL
 from armlet.backends.neon.launch.schedule import Schedule
 from armlet.backends.neon.program import ARENA, FIRST_TENSOR, SCRATCH, SLACK, SLOT_BITS, Program
@@ -20,13 +20,13 @@ _RUN = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 class LoadedProgram:
     def __init__(self, program: Program, threads: int, each_phase: bool = False) -> None:
         self.program = program
-        self.code = LOADER.load(program.code)
+        self.code = MappedCode(program.code)
         self._frames = np.array(program.frames)
         addresses = np.array([constant.ctypes.data for constant in program.constants], np.int64)
         self._frames[program.relocations[:, 0]] += addresses[program.relocations[:, 1]] << SLOT_BITS
         self.schedule = Schedule(program, self.code, self._frames.ctypes.data, threads, each_phase)
         self.run = _RUN(self.code[program.launcher.run])
-        POOL.reserve(self.schedule.team - 1, self.code[program.launcher.worker])
+        POOL.reserve(self.schedule.team - 1, program.code[program.launcher.worker])
 
 
 class Job:

@@ -1,46 +1,61 @@
-"""Loading object code into this process."""
+"""Mapping linked kernels into this process. No page is ever writable and executable at once."""
 
 import ctypes
-import functools
+import mmap
 import os
+import sys
 from collections.abc import Sequence
-from typing import Any
+from contextlib import suppress
 
 from armlet.backends.neon.program import Code
-from armlet.host.forking import Locked
+from armlet.errors import UnsupportedError
+from armlet.host.mapping import Mapping
+
+_process = ctypes.CDLL(None)
+_RUNNABLE = mmap.PROT_READ | mmap.PROT_EXEC
 
 
-class Loader(Locked):
-    """The code that this process has loaded. Workers may run it while the interpreter shuts down, so it stays."""
+class MappedCode(list[int]):
+    """The address of each kernel, which is valid for as long as this object lives."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._addresses: dict[str, int] = {}
-
-    @functools.cached_property
-    def _engine(self) -> Any:
-        from llvmlite import binding as llvm
-
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine()
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-        return engine
-
-    def load(self, code: Sequence[Code]) -> list[int]:
-        """The address of each function. One that is loaded already, for any model, is not loaded again."""
-        from llvmlite.binding import ObjectFileRef
-
-        with self.lock:
-            if new := {symbol: data for symbol, data in code if symbol not in self._addresses}:
-                for data in new.values():
-                    self._engine.add_object_file(ObjectFileRef.from_data(bytes(data)))
-                self._engine.finalize_object()
-                self._addresses.update({symbol: self._engine.get_function_address(symbol) for symbol in new})
-        return [self._addresses[symbol] for symbol, _ in code]
+    def __init__(self, kernels: Sequence[Code]) -> None:
+        image, entries = bytearray(), []
+        for kernel in kernels:
+            image += bytes(-len(image) % kernel.alignment)
+            start = len(image)
+            image += kernel.image
+            entries.append(start + kernel.entry)
+            for name, offset in kernel.imports:
+                image[start + offset : start + offset + 8] = _address_of(name).to_bytes(8, sys.byteorder)
+        try:
+            self._mapping = _runnable(image)
+        except OSError as error:
+            raise UnsupportedError(
+                f"this system lets no compiled code be mapped ({error.strerror}): allow the system call memfd_create, "
+                "or use the backend ref"
+            ) from error
+        super().__init__(self._mapping.address + entry for entry in entries)
 
 
-LOADER = Loader()
-# A child forked in the middle of loading would inherit LLVM's lock, with no thread to release it.
-os.register_at_fork(before=lambda: LOADER.lock.acquire(), after_in_parent=lambda: LOADER.lock.release())
+def _address_of(name: str) -> int:
+    try:
+        return ctypes.c_size_t.from_buffer(_process[name]).value  # type: ignore[arg-type]
+    except AttributeError:
+        raise UnsupportedError(
+            f"expected this Python or its C library to have {name!r}, which a kernel calls"
+        ) from None
+
+
+def _runnable(image: bytearray) -> Mapping:
+    # A file in memory needs no mount that allows code, and systemd's MemoryDenyWriteExecute lets it be mapped.
+    with suppress(AttributeError, OSError), open(os.memfd_create("armlet kernels"), "wb") as file:
+        file.write(image)
+        file.flush()
+        return Mapping(len(image), _RUNNABLE, file.fileno())
+    # macOS has no such file, and a sandbox may refuse one.
+    mapping = Mapping(len(image), mmap.PROT_READ | mmap.PROT_WRITE)
+    ctypes.memmove(mapping.address, bytes(image), len(image))
+    mapping.protect(_RUNNABLE)
+    if sys.platform == "darwin":  # Linux does this when a page becomes executable
+        _process.sys_icache_invalidate(ctypes.c_void_p(mapping.address), ctypes.c_size_t(len(image)))
+    return mapping

@@ -7,6 +7,8 @@ import threading
 import numpy as np
 
 from armlet.backends.neon import layout as at
+from armlet.backends.neon.launch.native import MappedCode
+from armlet.backends.neon.program import Code
 from armlet.host.cpus import allowed_cpus
 from armlet.host.memory import allocate
 
@@ -17,23 +19,25 @@ class Pool:
     def __init__(self) -> None:
         self._capacity = (os.cpu_count() or 1) - 1
         self._words = allocate(at.FIRST_MAILBOX + self._capacity * at.MAILBOX_BYTES).view(np.int64)
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._words))  # workers read it until the process ends
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers use its words and code until the process ends
         self.address = self._words.ctypes.data
         self._lock = threading.Lock()
-        self._body = 0
+        self._body: MappedCode | None = None
         os.register_at_fork(after_in_child=self._restart)
 
-    def reserve(self, workers: int, body: int) -> None:
+    def reserve(self, workers: int, body: Code | None = None) -> None:
         """Start workers, if the system allows, until there are this many. They sleep until they are offered work."""
         with self._lock:
-            self._body = body
+            if workers and body and not self._body:
+                self._body = MappedCode([body])  # apart from the model's code, which goes when the model does
             self._words[at.CPUS // 8] = allowed_cpus()
             for worker in range(self._words[at.WORKERS // 8], min(workers, self._capacity)):
+                assert self._body
                 mailbox = self.address + at.FIRST_MAILBOX + worker * at.MAILBOX_BYTES
                 _libc.pthread_mutex_init(ctypes.c_void_p(mailbox + at.MUTEX), None)
                 _libc.pthread_cond_init(ctypes.c_void_p(mailbox + at.CONDITION), None)
                 thread = ctypes.byref(ctypes.c_void_p())
-                if _libc.pthread_create(thread, None, ctypes.c_void_p(body), ctypes.c_void_p(mailbox)):
+                if _libc.pthread_create(thread, None, ctypes.c_void_p(self._body[0]), ctypes.c_void_p(mailbox)):
                     break
                 self._words[at.WORKERS // 8] = worker + 1
 
@@ -42,7 +46,7 @@ class Pool:
         workers = int(self._words[at.WORKERS // 8])
         self._words[:] = 0
         self._lock = threading.Lock()
-        self.reserve(workers, self._body)
+        self.reserve(workers)
 
 
 POOL = Pool()

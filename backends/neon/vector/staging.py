@@ -1,36 +1,21 @@
-"""Calling the vocabulary from numba: a staged function runs at compile time, and emits its instructions in place."""
+"""Running a staged function: it runs at compile time, and emits its instructions in place."""
 
-import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.values import EMITTER, I64, Emitter, as_value
 
 
-def as_intrinsic(function: Callable[..., Any], emit: Callable[[ir.IRBuilder, list[ir.Value]], ir.Value]) -> Any:
-    """Something that numba can call as it would `function`. A frame is passed as the address of its decoded fields."""
+class Inlined(NamedTuple):
+    function: Callable[..., Any]
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        words = [
-            builder.extract_value(x, 0)
-            if isinstance(kind, types.BaseTuple)
-            else context.cast(builder, x, kind, types.int64)
-            for kind, x in zip(signature.args, values, strict=True)
-        ]
-        return emit(builder, words)
 
-    def typer(context: Any, *kinds: Any) -> Any:
-        return types.int64(*map(types.unliteral, kinds)), lower
-
-    parameters = [inspect.Parameter("context", inspect.Parameter.POSITIONAL_OR_KEYWORD)]
-    parameters += inspect.signature(function).parameters.values()
-    typer.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    return intrinsic(typer)
+def inlined(function: Callable[..., Any]) -> Any:
+    """Like `staged`, for a function of integers alone. It becomes a part of the loop nest."""
+    return Inlined(function)
 
 
 def run_staged(

@@ -1,23 +1,13 @@
 """What the launcher needs beyond vectors: words at raw addresses, atomics, and calls out."""
 
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from armlet.backends.neon.vector.staging import as_intrinsic, run_staged
+from armlet.backends.neon.vector.staging import inlined
 from armlet.backends.neon.vector.values import BOOL, I64, Value, builder, call, target
 
 _WORD = ir.IntType(64)
-
-
-def inlined(function: Callable[..., Any]) -> Any:
-    """Like `staged`, for a function of integers alone."""
-
-    def emit(builder: ir.IRBuilder, words: list[ir.Value]) -> ir.Value:
-        return run_staged(function, builder, target(), [Value(word, I64) for word in words])
-
-    return as_intrinsic(function, emit)
 
 
 def _word_at(address: Value) -> ir.Value:
