@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,20 @@ import armlet
 from armlet.errors import ArmletError, OptionError
 from armlet.options import Options
 from armlet.tools.cli.machine import describe_machine
-from armlet.tools.cli.options import backends_option, comma_separated, json_option, threads_option, trusted_option
+from armlet.tools.cli.options import (
+    NEW_FILE,
+    backends_option,
+    comma_separated,
+    json_option,
+    threads_option,
+    trusted_option,
+)
 from armlet.tools.cli.output import count, duration, print_json, print_line, print_table, size
 
 Row = dict[str, Any]
 
 
-@click.command(short_help="Time models or operators beside the installed peers.")
+@click.command(short_help="Time models, operators or libraries beside the installed peers.")
 @click.argument("models", metavar="[MODEL[:SHAPE,...]]...", nargs=-1)
 @backends_option
 @threads_option
@@ -33,6 +41,11 @@ Row = dict[str, Any]
 )
 @click.option("--startup/--no-startup", default=True, help="Measure start-up and memory too.  [default: on]")
 @click.option("--operators", is_flag=True, help="Time single operators. Arguments pick them by words in their names.")
+@click.option("--libraries", is_flag=True, help="Run unedited PyPI libraries. Arguments pick them by name.")
+@click.option(
+    "--rounds", type=click.IntRange(min=1), metavar="N", default=3, help="Timed processes for a library.  [default: 3]"
+)
+@click.option("--chart", type=NEW_FILE, help="Draw the ratios in a .svg, .png or .pdf file.")
 @json_option
 def bench(
     models: tuple[str, ...],
@@ -44,6 +57,9 @@ def bench(
     seconds: float,
     startup: bool,
     operators: bool,
+    libraries: bool,
+    rounds: int,
+    chart: Path | None,
     as_json: bool,
 ) -> None:
     """Measure latency, throughput, start-up and memory, and print a report in Markdown, ready to paste.
@@ -54,29 +70,58 @@ def bench(
     \b
         armlet bench mobilenet.tflite ocr.onnx:1x3x48x320 --threads 1
         armlet bench --operators argmax pool3d
+        armlet bench --libraries magika piper-tts --chart libraries.svg
     """
-    if not models and not operators:
-        raise click.UsageError("expected a MODEL, or --operators")
+    if (operators and libraries) or not (models or operators or libraries):
+        raise click.UsageError("expected a MODEL, or --operators, or --libraries")
+    if chart and (chart.suffix not in (".svg", ".png", ".pdf") or not chart.parent.is_dir()):
+        raise click.UsageError(f"expected a .svg, .png or .pdf file in a folder that exists, got {str(chart)!r}")
+    if chart and not find_spec("matplotlib"):
+        raise click.UsageError("--chart needs Matplotlib: pip install matplotlib")
+    kind = "operators" if operators else "libraries" if libraries else "models"
     threads = Options(threads=threads or None).thread_count
     report: Row = {"machine": describe_machine(), "threads": threads}
     if operators:
         report |= _measure_operators(models, backends[0], threads, seconds)
+    elif libraries:
+        report[kind] = _measure_libraries(models, rounds)
     else:
         report["models"] = [
             _measure_model(spec, backends, threads, trusted, inputs, peers, seconds, startup) for spec in models
         ]
-    ratios = [row["ratio"] for row in report["operators" if operators else "models"] if row["ratio"]]
+    ratios = [row["ratio"] for row in report[kind] if row["ratio"]]
     report["geometric_mean"] = statistics.geometric_mean(ratios) if ratios else None
     if as_json:
         print_json(report)
-        return
+    else:
+        _print_report(report, kind, ratios)
+    if chart:
+        _draw(report, kind, chart)
+    if any(row.get("difference") for row in report[kind]):
+        raise click.exceptions.Exit(1)
+
+
+def _draw(report: Row, kind: str, path: Path) -> None:
+    from armlet.tools.chart import draw_ratios
+
+    ratios = {f"{row['name']} {row.get('shape', '')}".strip(): row["ratio"] for row in report[kind] if row["ratio"]}
+    if not ratios:
+        raise OptionError("expected a ratio to draw, but no peer ran beside armlet")
+    threads = "" if kind == "libraries" else f", {report['threads']} of {report['machine']['cpus']} CPUs"
+    title = f"{report['machine']['cpu']}{threads}: geometric mean {report['geometric_mean']:.1f}x"
+    rival = "its own engine" if kind == "libraries" else "the fastest peer"
+    draw_ratios(ratios, title, f"armlet's speed over that of {rival}", path)
+
+
+def _print_report(report: Row, kind: str, ratios: list[float]) -> None:
+    threads = report["threads"]
     machine = report["machine"]
     versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
     print_line(
         f"{machine['cpu']} ({machine['system']}), target {machine['target']}, {threads} of {machine['cpus']} CPUs"
     )
     print_line(versions)
-    (_print_operators if operators else _print_models)(report)
+    {"operators": _print_operators, "libraries": _print_libraries, "models": _print_models}[kind](report)
     if len(ratios) > 1:
         print_line()
         print_line(f"Ratio on {len(ratios)}: geometric mean {report['geometric_mean']:.2f}, worst {min(ratios):.2f}")
@@ -168,6 +213,36 @@ def _print_operators(report: Row) -> None:
     print_table(["operator", "input", *(f">{x}" for x in engines), ">ratio", ">GB/s", ">GOP/s"], rows, markdown=True)
     rows = [[size(x["array_bytes"]), f"{size(x['read'])}/s", f"{size(x['copy'])}/s"] for x in report["bandwidth"]]
     print_table(["one core's bandwidth on", ">read", ">copy"], rows, markdown=True)
+
+
+def _measure_libraries(names: Sequence[str], rounds: int) -> list[Row]:
+    from importlib.metadata import version
+
+    from armlet.tools.benchmarks.libraries import compare_library
+    from armlet.tools.benchmarks.programs import PROGRAMS
+
+    installed = [name for name, program in PROGRAMS.items() if find_spec(program.module)]
+    if not installed or not set(names) <= set(installed):
+        raise OptionError(f"expected installed libraries among {', '.join(PROGRAMS)}; got {list(names) or 'none'}")
+    rows = []
+    for name in names or installed:
+        click.echo(f"Measuring {name}", err=True)
+        found = compare_library(name, rounds)
+        ratio = found.own.process_seconds / found.armlet.process_seconds
+        rows.append({"name": name, "version": version(name), "job": PROGRAMS[name].job, **vars(found), "ratio": ratio})
+    return rows
+
+
+def _print_libraries(report: Row) -> None:
+    rows = []
+    for row in report["libraries"]:
+        own, ours = row["own"], row["armlet"]
+        times = map(duration, (row["first_seconds"], ours.process_seconds, own.process_seconds))
+        rest = f"{own.work_seconds / ours.work_seconds:.2f}", size(ours.peak_bytes), size(own.peak_bytes)
+        name = f"{row['name']} {row['version']}"
+        rows.append([name, row["job"], row["difference"] or "same", *times, _ratio(row), *rest])
+    times_of = [">first run", ">armlet", ">own engine", ">ratio", ">once started"]
+    print_table(["library", "job", "results", *times_of, ">memory", ">own engine's"], rows, markdown=True)
 
 
 def _ratio(row: Row) -> str:
