@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, cast
 
 from armlet.errors import OptionError
 from armlet.model.loader import ModelSource, load, may_cache
@@ -45,7 +45,12 @@ class Settings:
     ) -> Model:
         """`armlet.load` under these settings."""
         others |= {"cache": self.caches(source, cache), "trusted": self.trusted or trusted, "limits": self.limits}
-        return load(source, backends, self.threads or threads, **others)
+        model = load(source, backends, self.threads or threads, **others)
+        if self.prepare_for is None:
+            return model
+        from armlet.model.preparing import PreparingModel
+
+        return cast(Model, PreparingModel(model, self.prepare_for))
 
 
 def variable(setting: str) -> str:

@@ -43,9 +43,7 @@ def compile(
     with within_memory():
         network = _with_shapes(open_source(source, options, signature, use_cache=False).network(), shapes)
         recorder = _Recorder(options)
-        # The target's code may not run here, so the way through the segments is found without compiling anything.
-        scouting = Options(tuple(dict.fromkeys(["ref", *options.backends])), optimize=False, limits=options.limits)
-        scout = Model(Source(network), scouting, store=recorder)
+        scout = Model(Source(network), scouting_options(options), store=recorder)
         if shapes:
             network = _with_outputs(network, scout)
         for example in [examples] if isinstance(examples, dict) or hasattr(examples, "shape") else examples:
@@ -56,6 +54,11 @@ def compile(
                 file.writelines(pack(sections, recorder.blobs))
         except OSError as error:
             raise OptionError(f"cannot write {destination!r}: {error.strerror}") from error
+
+
+def scouting_options(options: Options) -> Options:
+    """The target's code may not run here, so the way through the segments is found without compiling anything."""
+    return replace(options, backends=tuple(dict.fromkeys(["ref", *options.backends])), optimize=False, target=None)
 
 
 class _Recorder(PlanStore):

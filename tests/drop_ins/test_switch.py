@@ -1,6 +1,7 @@
 """`armlet.install()` and `armlet exec`, each in a process of its own."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -81,3 +82,29 @@ def test_settings_outrank_the_program(opening):
 def test_wrong_usage(arguments):
     done = execute(*arguments)
     assert (done.returncode, done.stderr[:6]) == (2, "Error:")
+
+
+def test_a_prepared_cache_spares_its_target_all_compiling(opening, tmp_path):
+    program = """
+import sys
+sys.modules.update(numba=None, llvmlite=None, onnx=None) if "board" in sys.argv else None
+"""
+    program += (
+        opening
+        + """
+for rows in (2, 3, 2):
+    assert np.allclose(session.run(None, {"x": np.ones((rows, 8), "f4")})[0], 1 / 8)
+"""
+    )
+    filling = execute("--prepare-for", "portable", "--cache", tmp_path / "here", "-c", program)
+    assert filling.returncode == 0, filling.stderr
+    copy = shutil.copytree(tmp_path / "here", tmp_path / "there")
+    before = sorted(os.listdir(copy))
+    on_board = execute("--cache", copy, "-c", program, "board", ARMLET_TARGET="portable")
+    assert (on_board.returncode, on_board.stderr, sorted(os.listdir(copy))) == (0, "", before)
+
+
+def test_a_model_in_bytes_is_prepared_only_if_it_may_be_cached(opening, tmp_path):
+    program = opening + "ort.InferenceSession(open(session._model_path, 'rb').read())"
+    assert "needs --cache-all" in execute("--prepare-for", "portable", "-c", program).stderr
+    assert execute("--prepare-for", "portable", "--cache-all", "-c", program).returncode == 0

@@ -48,7 +48,7 @@ def compare_library(name: str, rounds: int = 3, count: int | None = None) -> Com
         environment = os.environ | _NO_REPORTING | {"ARMLET_CACHE_DIR": str(Path(folder, "cache"))}
         for seed in range(1 + rounds):
             rng, results = np.random.default_rng(seed), {}
-            inputs = [program.sample(rng) for _ in range(count or program.count)]
+            inputs = [program.sample(rng) for _ in range(count or program.inputs)]
             Path(folder, "inputs").write_bytes(pickle.dumps(inputs))
             for engine in _LAUNCHERS:
                 cost, results[engine] = _run(name, engine, Path(folder), environment)

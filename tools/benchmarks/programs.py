@@ -27,7 +27,7 @@ class Program(NamedTuple):
     module: str
     job: str
     sample: Callable[[np.random.Generator], Any]
-    count: int
+    inputs: int
     """How many inputs one process handles: about a few seconds' worth."""
     tolerance: float
     """How far a real number in a result may be from the other engine's. All else must be equal."""

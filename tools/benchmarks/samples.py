@@ -10,7 +10,7 @@ from numpy.random import Generator
 RATE = 16_000
 
 _WORDS = """the quick brown fox jumps over a lazy dog while seven small boards listen to rain and count every bird that
-sings near our old garden window before morning light returns with warm bread fresh coffee good news from distant friends"""
+sings near our old garden window before light returns with warm bread fresh coffee good news from friends"""
 
 
 def _words(rng: Generator, least: int, most: int) -> str:
