@@ -350,6 +350,10 @@ class Interpreter:
     def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
         return {key: {"inputs": [*x["inputs"]], "outputs": [*x["outputs"]]} for key, x in self._signatures.items()}
 
+    def _get_full_signature_list(self) -> dict[str, dict[str, dict[str, int]]]:
+        """Private in LiteRT too, but the only way from a signature's names to tensors' indices."""
+        return {key: {side: {**x[side]} for side in ("inputs", "outputs")} for key, x in self._signatures.items()}
+
     def get_signature_runner(self, signature_key: str | None = None) -> SignatureRunner:
         """The key may be left out if the model has one signature."""
         key = next(iter(self._signatures)) if signature_key is None and len(self._signatures) == 1 else signature_key

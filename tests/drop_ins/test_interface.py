@@ -140,6 +140,13 @@ def test_run_async_reports_results_and_errors():
     assert "expected the inputs" in answers.get(timeout=300)[2]
 
 
+def test_subgraphs_and_signatures_are_described_as_in_litert():
+    data = with_signatures([10], first=total_of, second=total_of).to_bytes()
+    mine, theirs = (tflite.Interpreter(model_content=data) for tflite in (armlet.tflite, litert))
+    assert mine.num_subgraphs() == theirs.num_subgraphs()
+    assert mine._get_full_signature_list() == theirs._get_full_signature_list()
+
+
 def test_a_view_of_a_tensor_never_goes_stale():
     writer = with_signatures(total=total_of)
     interpreter = armlet.tflite.Interpreter(model_content=writer.to_bytes())
