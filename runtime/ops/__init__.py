@@ -5,8 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from armlet.graph.descriptor import Op as Op
+    from armlet.ops.attention import Attention as Attention
     from armlet.ops.base import Composite as Composite
     from armlet.ops.base import Dynamic as Dynamic
+    from armlet.ops.block_weights import BlockGather as BlockGather
+    from armlet.ops.block_weights import BlockMatMul as BlockMatMul
     from armlet.ops.blocks import BatchToSpace as BatchToSpace
     from armlet.ops.blocks import ChannelShuffle as ChannelShuffle
     from armlet.ops.blocks import DepthToSpace as DepthToSpace
@@ -62,7 +65,9 @@ if TYPE_CHECKING:
 
 # Families are imported on first use: a compiled model needs none of them to start.
 FAMILIES = {
+    "attention": "Attention",
     "base": "Composite Dynamic Op",
+    "block_weights": "BlockGather BlockMatMul",
     "blocks": "BatchToSpace ChannelShuffle DepthToSpace Flatten Reverse SpaceToBatch SpaceToDepth Split Tile",
     "control": "If Loop",
     "custom": "Custom",

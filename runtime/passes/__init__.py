@@ -5,7 +5,7 @@ Each sweep offers every layer to its rules in the order given here, and the firs
 
 from armlet.graph import Graph
 from armlet.options import Limits
-from armlet.passes import affine, layout, movement, patterns, pixels, quantized, windows
+from armlet.passes import affine, attention, layout, movement, patterns, pixels, quantized, windows
 from armlet.passes.journal import Journal
 from armlet.passes.rewriter import Rewriter
 
@@ -27,6 +27,7 @@ SWEEPS = (
         patterns.hard_sigmoid,
         patterns.gated_activation,
         patterns.normalization,
+        attention.attention_in_pieces,
     ),
     # Transpositions move later and cancel, which makes neighbours of the layers that the last sweep joins.
     (

@@ -54,6 +54,7 @@ class Rewriter(Tracer):
         self._computed: dict[Hashable, Layer] = {}
         self.part_starts: dict[Layer, list[int]] = {}
         """Where the parts of each concatenation start: one of many parts may be sliced as many times."""
+        self._substitutes: dict[Tensor, Tensor] = {}
         self._nesting = 0
         self._wanted: Permutation | None = None
         self.exact = False
@@ -78,6 +79,9 @@ class Rewriter(Tracer):
                 copies[source] = copy
                 self._count([copy], reads[source])
             self._count(inputs, -1)
+        if self._substitutes:
+            copies = {source: self._substitutes.get(copy, copy) for source, copy in copies.items()}
+            self.layers = _substituted(self.layers, self._substitutes)
         named = {name: copies.get(x, x) for name, x in graph.outputs.items()}
         states = {name: replace(s, updated=copies.get(s.updated, s.updated)) for name, s in graph.states.items()}
         return Graph(graph.inputs, named, self.layers, states, graph.metadata).pruned()
@@ -97,6 +101,9 @@ class Rewriter(Tracer):
         layer = self._producers.get(x)
         return layer if layer and (not kinds or _is_one_of(layer.op, kinds.split())) else None
 
+    def readers(self, x: Tensor) -> int:
+        return self._readers[x]
+
     def is_private(self, x: Tensor) -> bool:
         """Whether x has one reader, so that replacing that reader makes x unnecessary."""
         return self._readers[x] <= 1
@@ -104,6 +111,19 @@ class Rewriter(Tracer):
     def share(self, x: Tensor) -> None:
         """Note that x has gained a reader, for the rules that see the reader before it is counted."""
         self._count([x], 1)
+
+    def substitute(self, old: Tensor, new: Tensor) -> None:
+        """Have all readers of `old`, earlier ones included, read `new`, which must not depend on any of them."""
+        self._substitutes[old] = new
+
+    def depends_on(self, x: Tensor, source: Tensor) -> bool:
+        needed = {x}
+        for layer in reversed(self.layers):
+            if source in layer.outputs:
+                break
+            if not needed.isdisjoint(layer.outputs):
+                needed.update(layer.inputs)
+        return source in needed
 
     def private_producer(self, x: Tensor, kinds: str = "") -> Layer | None:
         return self.producer(x, kinds) if self.is_private(x) else None
@@ -161,6 +181,23 @@ class Rewriter(Tracer):
             self._readers[x] = before + change
             if bool(before) != bool(before + change) and (layer := self._producers.get(x)):
                 pending += [(source, -1 if before else 1) for source in layer.inputs]
+
+
+def _substituted(layers: Iterable[Layer], substitutes: dict[Tensor, Tensor]) -> list[Layer]:
+    """The layers with other inputs. One that now reads a later layer's output waits for it."""
+    layers = [replace(layer, inputs=tuple(substitutes.get(x, x) for x in layer.inputs)) for layer in layers]
+    missing, ordered = {x for layer in layers for x in layer.outputs}, []
+    waiting: dict[Tensor, list[Layer]] = {}
+    for first in layers:
+        ready = [first]
+        for layer in ready:
+            if absent := next((x for x in layer.inputs if x in missing), None):
+                waiting.setdefault(absent, []).append(layer)
+            else:
+                ordered.append(layer)
+                missing.difference_update(layer.outputs)
+                ready += [reader for x in layer.outputs for reader in waiting.pop(x, ())]
+    return ordered
 
 
 def _is_one_of(op: Op, kinds: Iterable[str]) -> bool:

@@ -284,9 +284,77 @@ def scatter(d):
     return Case(ops.ScatterND(), inputs)
 
 
+def attention(d):
+    batch, groups, sharing, dtype = (
+        d.number(1, 2),
+        d.number(1, 2),
+        d.one(1, 1, 2, 3, 5),
+        d.one(*["float32"] * 5, "float16"),
+    )
+    queries, keys = d.one(1, 1, 1, 2, 3, 4, 7, 16, 33, 70), d.one(1, 2, 5, 13, 16, 47, 96, 97, 200)
+    depth, width, heads = d.one(1, 3, 8, 16, 21, 64, 80), d.one(1, 5, 8, 16, 32, 64, 83), groups * sharing
+    shapes = (batch, heads, queries, depth), (batch, groups, keys, depth), (batch, groups, keys, width)
+    inputs, weights = [d.real(shape, dtype) for shape in shapes], d.chance(0.3)
+    if d.chance():
+        shape = [d.one(1, n) for n in (batch, heads, queries)] + [d.one(1, keys, keys, keys)]
+        bias = d.array(shape, dtype, special=d.chance(0.3))
+        bias[bias == 90] = 3  # the rounding of so large a score would show in the weights
+        bias[d.rng.random(shape) < d.one(0, 0.3)] = -np.inf
+        inputs.append(TensorHandle.wrap(bias))
+    if not weights and d.chance(0.4):
+        extents = [[d.number(-2, keys), d.number(0, keys)] for _ in range(batch)]
+        inputs.append(TensorHandle.wrap(np.array(extents, d.one("int32", "int64"))))
+    if d.chance(0.2):
+        inputs.append(d.real((heads,), dtype))
+    window = (None, None) if weights else (d.one(None, None, 0, 5, 100), d.one(None, 0, 0, 3))
+    options = {"offset": d.one(0, keys - queries), "zero_if_unseeing": d.chance(), "gives_weights": weights}
+    options["zero_if_nan"] = not weights and d.chance(0.3)
+    return Case(ops.Attention(0.5 * depth**-0.5, d.one(0, 0, 2.0), *window, **options), inputs)
+
+
+def block_matrix(d):
+    """The bits, the depth, and the inputs that hold the matrix."""
+    bits, block, blocks, channels = d.one(2, 4, 4, 8), d.one(16, 32, 32, 48, 128), d.number(1, 3), d.one(*EDGES)
+    codes = d.array((channels, blocks, block * bits // 8), "uint8")
+    scales = d.array((channels, blocks), d.one("float32", "float16")).astype("float32") / 2 ** (bits + 6)
+    if d.chance(0.3):
+        scales = (scales.view("uint32") & 0xFFFF0000).view("float32")
+    zeros = d.rng.integers(0, 2**bits, scales.shape).astype("float32") + np.float32(d.one(0, 0, 0.3))
+    parts = [codes, scales, zeros][: d.one(2, 2, 3)]
+    return bits, blocks * block, [TensorHandle.wrap(part, constant=True) for part in parts]
+
+
+def block_matmul(d, rounds=None, rows=None):
+    bits, depth, matrix = block_matrix(d)
+    x = d.array((*d.one((), (2,)), rows or d.one(1, 1, 1, *PIXELS), depth), d.one("float32", "float32", "int8"))
+    if x.dtype.kind == "f" and d.chance(0.2):
+        x.flat[0] = np.nan
+    return Case(ops.BlockMatMul(bits, rounds or d.chance(0.6)), [TensorHandle.wrap(x), *matrix])
+
+
+def block_extremes(d):
+    """The largest sums that a block can have."""
+    bits, block, rows = d.one(2, 4, 8), d.one(32, 256, 512), d.one(1, 6)
+    codes = np.full((9, 2, block * bits // 8), d.one(0, 255), "uint8")
+    matrix = [TensorHandle.wrap(part, constant=True) for part in (codes, np.ones((9, 2), "float32"))]
+    x = np.full((rows, 2 * block), d.one(np.float32(-127), np.float32(127), np.int8(-128)))
+    return Case(ops.BlockMatMul(bits, True), [TensorHandle.wrap(x), *matrix])
+
+
+def block_gather(d):
+    bits, _, matrix = block_matrix(d)
+    rows = matrix[0].info.shape[0]
+    indices = d.rng.integers(-rows, rows, d.one((), (5,), (2, 3))).astype(d.one("int32", "int64"))
+    return Case(ops.BlockGather(bits), [TensorHandle.wrap(np.asarray(indices)), *matrix])
+
+
 # By the name of the kernel that they must reach.
 CASES = {
     "Gemm": [matmul, conv, rfft],
+    "Attend": [attention],
+    "BlockGemm": [block_matmul, block_extremes],
+    "RoundBlocks": [lambda d: block_matmul(d, rounds=True, rows=7)],
+    "BlockRows": [block_gather],
     "PadRows": [lambda d: conv(d, padding=((1, 2),))],
     "WinogradInput": [winograd],
     "WinogradOutput": [winograd],

@@ -1,6 +1,6 @@
 """Combining the lanes of a vector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from llvmlite import ir
@@ -17,6 +17,7 @@ from armlet.backends.neon.vector.values import (
     llvm_type,
     maximum,
     minimum,
+    shuffle,
     suffix,
 )
 
@@ -58,3 +59,17 @@ def first_lane(condition: Value) -> Value:
     bits = builder().bitcast(condition.ir, ir.IntType(condition.lanes))
     zeros = call(f"llvm.cttz.i{condition.lanes}", bits.type, bits, ir.IntType(1)(0))
     return Value(builder().zext(zeros, llvm_type(I64)), I64)
+
+
+def sum_each(vectors: Sequence[Value]) -> Value:
+    """A lane for the sum of each of two or four vectors of float32."""
+    count, lanes = len(vectors), vectors[0].lanes
+    # Neighbours are added within 128-bit blocks, where shuffles are cheap, and then the blocks are added.
+    evens = [side + block + at for block in range(0, lanes, 4) for side in (0, lanes) for at in (0, 2)]
+    for _ in range(2):
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [shuffle(a, evens, b) + shuffle(a, [i + 1 for i in evens], b) for a, b in pairs]
+    (total,) = vectors
+    while total.lanes > 4:
+        total = total[: total.lanes // 2] + total[total.lanes // 2 :]
+    return total[:count]

@@ -76,6 +76,11 @@ def exp(x: Value, in_range: bool = False) -> Value:
     return fraction
 
 
+def decay(x: Value) -> Value:
+    """exp(x) where x is not positive. Results below 2**-100 are zero, since products with subnormals are slow."""
+    return select(x < -69.0, 0, exp(x, in_range=True))
+
+
 def log(x: Value) -> Value:
     if x.dtype != F32:
         return intrinsic("log", x)

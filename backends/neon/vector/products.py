@@ -7,7 +7,21 @@ import numpy as np
 
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.memory import Pointer, keep_order
-from armlet.backends.neon.vector.values import I16, I64, U32, Value, call, fma, join, shuffle, splat, split, target
+from armlet.backends.neon.vector.values import (
+    F32,
+    I16,
+    I64,
+    U16,
+    U32,
+    Value,
+    call,
+    fma,
+    join,
+    shuffle,
+    splat,
+    split,
+    target,
+)
 
 
 class Arithmetic(NamedTuple):
@@ -48,6 +62,11 @@ def of_byte_matrices() -> Arithmetic:
 def of_int16(target: Target) -> Arithmetic:
     """smlal or pmaddwd. Neither saturates, whatever the weights."""
     return Arithmetic("int16", "int16", "int32", 2 if target.family == "x86" else 1)
+
+
+def widened(weights: Value) -> Value:
+    """Weights as float32, from a type that `armlet.graph.narrowing` holds them in."""
+    return (weights.to(U32) << 16).bits_as(F32) if weights.dtype == U16 else weights.to(F32)
 
 
 def multiply_add(total: Value, x: Value, weights: Value) -> Value:

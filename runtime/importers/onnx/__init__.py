@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from armlet.building.tracer import Tracer
     from armlet.importers.imported import Imported
 
-_FAMILIES = """control elementwise indexing linear microsoft movement normalization quantized random recurrent reduction
-resize sampling sequences signal transformers window optimized unofficial"""
+_FAMILIES = """attention block_weights control elementwise grouped_attention indexing linear microsoft movement
+normalization optimized quantized random recurrent reduction resize rotary sampling sequences signal transformers
+unofficial window"""
 for _family in _FAMILIES.split():
     import_module(f"{__name__}.{_family}")
 
@@ -35,8 +36,9 @@ def convert(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> Tenso
     net.defers_rounding = True  # models converted to float16 rely on ONNX Runtime passing float32 between their nodes
     with malformed("the node"), np.errstate(all="ignore"):
         converter = find_converter(op.operator, op.version)
-        if converter is None:
-            return import_module(f"{__name__}.functions").expand(net, op, inputs)
-        check_inputs(converter, inputs)
-        check_attributes(converter, op.attributes)
-        return converter(net, *inputs, **op.attributes)
+        if converter is not None:
+            check_inputs(converter, inputs)
+            check_attributes(converter, op.attributes)
+            if (outputs := converter(net, *inputs, **op.attributes)) is not None:
+                return outputs
+        return import_module(f"{__name__}.functions").expand(net, op, inputs)

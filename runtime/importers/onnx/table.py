@@ -24,11 +24,11 @@ EXPANDED = frozenset(
     {
         *("AffineGrid", "Attention", "BlackmanWindow", "CausalConvWithState", "CenterCropPad", "GeGLU"),
         *("GroupedMatMul", "HammingWindow", "HannWindow", "LinearAttention", "LogCumSumExp"),
-        *("Mish", "NegativeLogLikelihoodLoss", "Pack", "RotaryEmbedding"),
+        *("Mish", "NegativeLogLikelihoodLoss", "Pack"),
         *("SoftmaxCrossEntropyLoss", "Softsign", "SwiGLU", "Swish", "ThresholdedRelu", "Unpack"),
     }
 )
-"""Operators that run as the functions that the standard defines them by.
+"""Operators that run as the functions that the standard defines them by, unless a converter gives their outputs.
 
 A body works in its input's type, so an operator that does arithmetic on integers needs a converter instead.
 """
