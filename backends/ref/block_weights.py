@@ -33,5 +33,5 @@ def block_matmul(op: BlockMatMul, layer: Layer, x: np.ndarray, *matrix: np.ndarr
 
 @implements(BlockGather)
 def block_gather(op: BlockGather, layer: Layer, indices: np.ndarray, *matrix: np.ndarray) -> np.ndarray:
-    rows = checked(indices, len(matrix[0]), from_end=True)
+    rows = checked(indices, len(matrix[0]), op.from_end)
     return _rows(op.bits, *(part[rows] for part in matrix))

@@ -70,7 +70,10 @@ class BlockMatMul(_OnBlocks):
 
 @dataclass(frozen=True)
 class BlockGather(_OnBlocks):
-    """The matrix's rows at some indices, which count from the end if they are negative."""
+    """The matrix's rows at some indices."""
+
+    from_end: bool = True
+    """Whether a negative index counts from the end."""
 
     def infer(
         self, indices: TensorInfo, codes: TensorInfo, scales: TensorInfo, zero_points: TensorInfo | None = None

@@ -5,7 +5,7 @@ Each sweep offers every layer to its rules in the order given here, and the firs
 
 from armlet.graph import Graph
 from armlet.options import Limits
-from armlet.passes import affine, attention, layout, movement, patterns, pixels, quantized, windows
+from armlet.passes import affine, attention, layout, movement, patterns, pixels, quantized, weights, windows
 from armlet.passes.journal import Journal
 from armlet.passes.rewriter import Rewriter
 
@@ -45,6 +45,7 @@ SWEEPS = (
         quantized.move_stored_values,
         quantized.gather_stored_rows,
         quantized.multiply_stored_values,
+        weights.multiply_narrow_weights,
         quantized.requantize_directly,
         quantized.quantize_product,
         quantized.quantize_operator,

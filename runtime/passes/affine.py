@@ -7,10 +7,12 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.narrowing import narrow_type
 from armlet.passes.rewriter import Rewriter, rule
 
 _LARGEST_SCALE = 2.0**60
 """Two scales within this and its reciprocal have a product that float32 can hold."""
+_LARGE_MATRIX = 1 << 16
 _LARGEST_OFFSET = 1024
 """Moving a larger offset past other arithmetic could cancel digits that the original order kept."""
 
@@ -115,9 +117,15 @@ def merge_affine_pairs(net: Rewriter, layer: Layer) -> Tensor | None:
 
 
 def _own_weights(net: Rewriter, product: Layer) -> np.ndarray | None:
-    """A float product's weights, if they may change: a copy for each layer that shares them would not be small."""
+    """A float product's weights, if they may change: a copy for each layer that shares them would not be small.
+
+    Nor may a large matrix that 16 bits hold exactly, since a backend could then no longer store it so.
+    """
     weights = product.inputs[1]
-    return weights.value if weights.dtype.kind == "f" and net.is_private(weights) else None
+    if weights.value is None or weights.dtype.kind != "f" or not net.is_private(weights):
+        return None
+    is_large = isinstance(product.op, ops.MatMul) and weights.value.size >= _LARGE_MATRIX
+    return None if is_large and narrow_type(weights.value) else weights.value
 
 
 def _with_offset(net: Rewriter, product: Layer, x: Tensor, offset: np.ndarray) -> Tensor | None:
@@ -143,7 +151,7 @@ def fold_into_product_before(net: Rewriter, layer: Layer) -> Tensor | None:
         return _with_offset(net, product, x, constant)
     weights = _own_weights(net, product)
     if weights is None or any(b.value is None for b in bias):
-        return net.decline("the weights or the bias are shared, or not constant")
+        return net.decline("the weights or the bias are shared, not constant, or exact in 16 bits")
     if not _is_plain_scale(constant):
         return net.decline("the scale is float16, zero or extreme")
     per_filter = constant.reshape(-1, *[1] * (weights.ndim - 1)) if isinstance(product.op, ops.Conv) else constant

@@ -312,6 +312,15 @@ def attention(d):
     return Case(ops.Attention(0.5 * depth**-0.5, d.one(0, 0, 2.0), *window, **options), inputs)
 
 
+def narrow_matmul(d):
+    """Weights that 16 bits hold exactly, and enough of them to be stored so."""
+    depth, channels = d.one((1100, 1001), (67, 16400), (33, 32003))
+    weights = d.array((depth, channels), "float16").astype("float32")
+    weights = d.one(weights, (weights.view("uint32") & 0xFFFF0000).view("float32"))
+    constants = [TensorHandle.wrap(x, constant=True) for x in (weights, d.array((channels,), "float32"))]
+    return Case(ops.MatMul(), [d.real((d.one(1, 1, 2, 7), depth), "float32"), *constants[: d.number(1, 2)]])
+
+
 def block_matrix(d):
     """The bits, the depth, and the inputs that hold the matrix."""
     bits, block, blocks, channels = d.one(2, 4, 4, 8), d.one(16, 32, 32, 48, 128), d.number(1, 3), d.one(*EDGES)
@@ -350,7 +359,7 @@ def block_gather(d):
 
 # By the name of the kernel that they must reach.
 CASES = {
-    "Gemm": [matmul, conv, rfft],
+    "Gemm": [matmul, conv, rfft, narrow_matmul],
     "Attend": [attention],
     "BlockGemm": [block_matmul, block_extremes],
     "RoundBlocks": [lambda d: block_matmul(d, rounds=True, rows=7)],

@@ -274,8 +274,7 @@ class BlockRows(Kernel):
         @staged
         def one(f: Frame, task: Value) -> None:
             given = f.indices[task].to(I64)
-            lowest = -f.channels if f.indices.dtype.kind == "i" else 0
-            inside = (given >= lowest) & (given < f.channels)
+            inside = (given >= f.lowest) & (given < f.channels)
             for _ in when(~inside):
                 f.status[0], f.status[1] = as_value(f.failure), given
             for _ in when(inside):

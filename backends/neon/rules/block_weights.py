@@ -119,6 +119,8 @@ def block_matmul(context: Context, op: BlockMatMul, layer: Layer) -> Lazy:
 def block_gather(context: Context, op: BlockGather, layer: Layer) -> None:
     (blocks, fields), channels = _pack(context, op.bits, layer), layer.inputs[1].shape[0]
     indices, y = dense(context, context.view(layer.inputs[0])), context.output(layer.outputs[0])
-    failure = context.failure([f"index out of range: expected one in [{-channels}, {channels - 1}]"])
+    lowest = -channels if op.from_end and indices.dtype.kind == "i" else 0
+    failure = context.failure([f"index out of range: expected one in [{lowest}, {channels - 1}]"])
+    fields = {**fields, "lowest": lowest}
     fields = {**fields, "indices": indices, "y": y, "channels": channels, "status": STATUS, "failure": failure}
     context.emit(BlockRows(blocks), fields, indices.size, y.size)

@@ -12,10 +12,12 @@ from armlet.backends.neon.lowering.context import Context, Fields, Fixed, Rows
 from armlet.backends.neon.lowering.terms import Epilogue
 from armlet.backends.neon.lowering.views import View, coalesce
 from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.rules.narrowing import widened_first
 from armlet.backends.neon.rules.packing import Weights, panel_channels, with_bias
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.products import Arithmetic, of_byte_matrices, plain
 from armlet.backends.neon.vector.values import power_of_two_within
+from armlet.graph.narrowing import narrowed
 
 _NEXT_CACHE_BYTES_PER_SLOT = 7
 
@@ -42,7 +44,7 @@ def _variants(target: Target, arithmetic: Arithmetic) -> list[Arithmetic]:
         return [arithmetic, of_byte_matrices()]
     return (
         [arithmetic, arithmetic.paired()]
-        if target.lanes > 4 and arithmetic.inputs in ("float32", "uint8")
+        if target.lanes > 4 and arithmetic.inputs in ("float32", "uint8") and not arithmetic.widens
         else [arithmetic]
     )
 
@@ -76,7 +78,11 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
     weights are a panel, over which the row's tiles take turns. A tile that overhangs the edge costs as a whole one.
     """
     costs = {}
-    for arithmetic, vectors, pixels in itertools.product(choices, range(1, 9), range(1, min(width, 14) + 1)):
+    # Narrow weights have one layout for any number of rows, so that a decoder's plans share them.
+    panel_vectors = (
+        [min(4 if target.registers == 32 else 3, -(-channels // target.lanes))] if choices[0].widens else range(1, 9)
+    )
+    for arithmetic, vectors, pixels in itertools.product(choices, panel_vectors, range(1, min(width, 14) + 1)):
         tile = Tile(arithmetic, pixels, vectors)
         registers, slots, totals = _inner_loop(target, tile)
         if registers > target.registers:
@@ -103,7 +109,7 @@ def byte_shift(target: Target, values: np.ndarray) -> int | None:
 def _pack(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift: int) -> np.ndarray:
     """[matrices * panels, n] from values [matrices, channels, runs * depth]."""
     matrices, channels, _ = weights.values.shape
-    values = (weights.values - shift if shift else weights.values).astype(arithmetic.weights, copy=False)
+    values = narrowed(weights.values - shift if shift else weights.values, arithmetic.weights)
     values = values.reshape(matrices, channels, runs, -1)
     if short := -values.shape[-1] % arithmetic.group:
         values = np.pad(values, [(0, 0), (0, 0), (0, 0), (0, short)])
@@ -156,8 +162,10 @@ def emit_gemm(
         shift = (byte_shift(target, weights.values) or 0) if arithmetic.weights == "int8" else 0
         packed = _pack(weights, arithmetic, len(x.runs), span, shift)
         matrix_strides = [stride * panels * packed.shape[1] for stride in matrix_strides]
+        wide = widened_first(context, packed, span, math.prod(shape)) if arithmetic.widens else None
+        arithmetic = plain("float32") if wide else arithmetic
         fields = {
-            "weights": packed,
+            "weights": wide or packed,
             "panel_stride": Fixed(packed.shape[1]),
             "line_stride": Fixed(span * arithmetic.group),
         }

@@ -21,7 +21,7 @@ class Weights(NamedTuple):
     bound: float
     """On the size of any sum."""
     late_bias: np.ndarray | None = None
-    """A bias so large that it is left out of the accumulators, which it could overflow."""
+    """A bias that is left out of the accumulators: one that could overflow them, or that of narrow floats."""
 
 
 def true_values(weights: np.ndarray, info: TensorInfo) -> np.ndarray:

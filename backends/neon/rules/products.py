@@ -13,6 +13,7 @@ from armlet.backends.neon.lowering.terms import Emit, Epilogue, Lazy, Term, lite
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.rules.depthwise import MOST_TAPS, emit_depthwise
 from armlet.backends.neon.rules.gemm import Patches, byte_shift, emit_gemm, matrix_numbers
+from armlet.backends.neon.rules.narrowing import held_narrow
 from armlet.backends.neon.rules.packing import Weights, prepare, true_values
 from armlet.backends.neon.rules.patches import converted, mostly_padding, padded, runs_of, window_rows
 from armlet.backends.neon.rules.winograd import best_side, emit_winograd
@@ -63,7 +64,7 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
     bound = weights.bound if isinstance(weights, Weights) else 2.0**63
     if isinstance(weights, Weights) and weights.late_bias is not None:
         exact = np.float64 if output.is_real else np.int64  # the first converts to float32 more quickly
-        total = total.cast(exact).apply("add", weights.late_bias.ravel())
+        total = (total if x.dtype.kind == "f" else total.cast(exact)).apply("add", weights.late_bias.ravel())
     if len(layer.inputs) > 2 and not (isinstance(weights, Weights) and _constant_bias(context, layer) is not None):
         total, bound = total if x.dtype.kind == "f" else total.cast(np.int64), 2.0**63
         total = total.apply("add", load(context.view(layer.inputs[2])).cast(total.dtype))
@@ -83,7 +84,7 @@ def _reads_past(context: Context, weights: Weights | View, depth: int) -> bool:
 
 def _gemm_weights(context: Context, layer: Layer, values: np.ndarray, bias: np.ndarray | None) -> Weights:
     fits = values.dtype.kind != "f" and byte_shift(context.target, values) is not None
-    return prepare(context.target, layer.inputs[0].info, values, bias, fits)
+    return held_narrow(context, prepare(context.target, layer.inputs[0].info, values, bias, fits))
 
 
 @lowers(MatMul, "leader", _declines)

@@ -41,6 +41,11 @@ class Arithmetic(NamedTuple):
         """The channels in one accumulator."""
         return target.vector_bytes // np.dtype(self.accumulator).itemsize // (1 + self.is_paired)
 
+    @property
+    def widens(self) -> bool:
+        """Whether the weights are floats that are stored in 16 bits."""
+        return self.inputs == "float32" != self.weights
+
     def paired(self) -> "Arithmetic":
         return self._replace(group=2 * self.group, is_paired=True)
 
@@ -88,9 +93,12 @@ def multiply_add(total: Value, x: Value, weights: Value) -> Value:
 def load_weights(arithmetic: Arithmetic, weights: Pointer, vectors: int) -> list[Value]:
     """One group of weights for each lane of `vectors` accumulators."""
     size = arithmetic.lanes(target()) * arithmetic.group
+    if arithmetic.widens and target().family != "arm":
+        return [widened((weights + v * size).load(size)) for v in range(vectors)]
     pair = 2 if size * weights.dtype.itemsize < target().vector_bytes else 1  # smlal and smlal2 share a register
     loaded = [(weights + at * size).load(min(pair, vectors - at) * size) for at in range(0, vectors, pair)]
-    return [loaded[v // pair][v % pair * size : (v % pair + 1) * size] for v in range(vectors)]
+    parts = [loaded[v // pair][v % pair * size : (v % pair + 1) * size] for v in range(vectors)]
+    return [widened(part) for part in parts] if arithmetic.widens else parts
 
 
 def groups_per_load(arithmetic: Arithmetic, target: Target) -> int:

@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 from armlet.errors import ModelError, OptionError, UnsupportedError, expect, malformed
 from armlet.graph import Graph, Tensor
 from armlet.graph.tensor import TensorInfo
+from armlet.importers.onnx.dequantized import keep_blocks_narrow
 from armlet.importers.onnx.nodes import NodeReader, Scope, Value, opset_versions
 from armlet.importers.onnx.table import NEWEST_OPSET
 from armlet.importers.onnx.tensors import Weights, declared_info, text
@@ -31,7 +32,7 @@ def read(data: Any, path: Path | None, limits: Limits, signature: str | None = N
     expect(model.graph.output, "an ONNX model with outputs", "a file without any: it is truncated or of another kind")
     with malformed("the ONNX model"):
         weights = Weights(path, limits)
-        graph = _main_graph(model, NodeReader(weights, model.functions))
+        graph = keep_blocks_narrow(_main_graph(model, NodeReader(weights, model.functions)))
     graph.metadata["external_files"] = weights.external  # the loader takes this out, to key the cache by
     return graph
 

@@ -8,6 +8,7 @@ from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import normalize_axis
 from armlet.importers.tflite.movement import as_output
+from armlet.importers.tflite.products import block_matrix
 from armlet.importers.tflite.table import LikeInput, converts, family, integer, integers, require_rank
 from armlet.ops.base import require_indices
 
@@ -40,9 +41,11 @@ def embedding_lookup(net: Tracer, indices: Tensor, table: Tensor, *, block_scale
     require_rank(indices, "indices", 1)
     dtype = net.like[0].dtype
     if block_scales is not None:
+        expect(dtype.kind == "f", "a float output for a table that is quantised in blocks", dtype)
+        if matrix := block_matrix(net, table, block_scales):
+            return net.cast(net.layer(ops.BlockGather(matrix[0], from_end=False), indices, *matrix[1]), dtype)
         blocks = net.reshape(table, (*block_scales.shape, -1))
         rows = net.mul(net.cast(_take(net, blocks, indices), np.float32), _take(net, block_scales[..., None], indices))
-        expect(dtype.kind == "f", "a float output for a table that is quantised in blocks", dtype)
         return net.cast(net.reshape(rows, (indices.shape[0], table.shape[1])), dtype)
     quantization = table.quantization
     if not quantization or dtype.kind != "f":

@@ -10,11 +10,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.quantization import parameters
 from armlet.graph.tensor import Quantization, TensorInfo
+from armlet.ops.block_weights import BLOCK_UNIT, pack_codes
 
 _SMALLEST_RANGE = 1e-30  # keeps a batch of zeros from dividing by zero
 _TRANSPOSED: WeakKeyDictionary[Tensor, Tensor] = WeakKeyDictionary()
@@ -121,13 +123,27 @@ def matmul(
     return hybrid(net, rows, weights, net.matmul(rows.values, weights), lambda: net.matmul(ones, weights), bias)
 
 
-def blockwise_matmul(net: Tracer, x: Tensor, matrix: Tensor, scales: np.ndarray, bias: Tensor | None) -> Tensor:
-    """Float x [M, K] times int8 [K, N], whose columns have a scale [N, blocks] for each block of rows."""
+def block_matrix(net: Tracer, weights: Tensor, scales: np.ndarray) -> tuple[int, list[Tensor]] | None:
+    """The bits and inputs of a layer on blocks, for int8 weights [N, K] with scales [N, blocks], if they suit one."""
+    if weights.value is None or weights.shape[1] // scales.shape[1] % BLOCK_UNIT:
+        return None
+    low, high = int(weights.value.min()), int(weights.value.max())
+    bits = next(n for n in (2, 4, 8) if -(2 ** (n - 1)) <= low and high < 2 ** (n - 1))
+    codes = pack_codes(weights.value.view(np.uint8) + np.uint8(2 ** (bits - 1)), bits)
+    return bits, [net.constant(codes.reshape(*scales.shape, -1)), net.constant(scales)]
+
+
+def blockwise_matmul(net: Tracer, x: Tensor, weights: Tensor, scales: np.ndarray, bias: Tensor | None) -> Tensor:
+    """Float x [M, K] times the transpose of int8 [N, K], which has a scale [N, blocks] for each block of a row."""
     expect(x.dtype.kind == "f", "a float input to go with blockwise weights", x.info)
-    (count, depth), (units, blocks) = x.shape, scales.shape
-    rows, weights = quantize_batches(net, x, [-1], True), net.reshape(matrix, (blocks, depth // blocks, units))
-    total = net.matmul(net.transpose(net.reshape(rows.values, (count, blocks, depth // blocks)), (1, 0, 2)), weights)
-    by_block = hybrid(
-        net, rows, weights, total, lambda: net.reduce("sum", net.cast(weights, np.int32), [1], True), None
-    )
-    return _plus_bias(net, net.reduce("sum", net.mul(by_block, scales.T[:, None].copy()), [0]), bias)
+    rows, blocks = quantize_batches(net, x, [-1], True), net.reshape(weights, (*scales.shape, -1))
+    assert rows.zero_point is not None
+    if matrix := block_matrix(net, weights, scales):
+        total = net.layer(ops.BlockMatMul(matrix[0]), rows.values, *matrix[1])
+        sums = net.constant((net.value(blocks).sum(-1) * scales).sum(-1), np.float32)
+    else:
+        real = net.flatten(net.mul(net.cast(net.reinterpret(blocks, None), np.float32), scales[..., None]))
+        total = net.matmul(net.cast(rows.values, np.float32), net.transpose(real, (1, 0)))
+        sums = net.reduce("sum", real, [1])
+    centered = net.sub(total, net.mul(net.cast(rows.zero_point, np.float32), sums))
+    return _plus_bias(net, net.mul(centered, rows.scale), bias)

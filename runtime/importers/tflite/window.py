@@ -198,7 +198,7 @@ def fully_connected(
 
     def compute(like: TensorInfo) -> Tensor:
         if block_scales is not None:
-            return products.blockwise_matmul(net, rows, matrix, block_scales, bias)
+            return products.blockwise_matmul(net, rows, weights, block_scales, bias)
         return products.matmul(net, rows, matrix, bias, asymmetric, like)
 
     y = fused(net, fused_activation_function, compute)
