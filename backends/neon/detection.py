@@ -61,7 +61,7 @@ def _probe_once(identity: str) -> tuple[str, list[str]]:
         return json.loads(bytes(stored))
     answer = _probe()
     if identity:
-        cache.write(f"cpu {identity}", json.dumps(answer).encode(), public=True)
+        cache.write(f"cpu {identity}", json.dumps(answer).encode(), public=True, needed=False)
     return answer
 
 

@@ -9,12 +9,13 @@ import struct
 import time
 import zlib
 from _blake2 import blake2b  # hashlib's own, without the 4 MB of OpenSSL that importing hashlib loads
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import BinaryIO, NamedTuple
 
 from armlet.errors import OptionError
 from armlet.host import log
+from armlet.host.held import Held
 
 Buffer = bytes | bytearray | memoryview
 
@@ -26,6 +27,7 @@ _SUFFIX = ".entry"
 _PARTIAL = ".partial"
 _HEADER = struct.Struct("<20sQI32x")  # the key's digest, the length and the CRC-32; the data starts on a cache line
 _MAP_FROM_BYTES = 1 << 18
+_PIECE_BYTES = 1 << 16
 _BLOCK_BYTES = 4096
 _SWEEPS_PER_FILL = 32
 _ASK_AGAIN_BYTES = 4 << 20
@@ -76,63 +78,73 @@ def stream_digest(parts: Iterable[Buffer]) -> bytes:
     return hasher.digest()
 
 
-def read(key: str) -> memoryview | None:
+def hold(key: str) -> Held | None:
+    """The entry's file, unchecked. `read` can take it later, even once the entry has been removed."""
+    try:
+        with _folder() as folder:
+            descriptor = os.open(_name(key).hex() + _SUFFIX, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    except PermissionError:
+        log.info("this user may not read the cache's entry %s", _name(key).hex())
+        return None
+    except OSError:
+        return None
+    return Held(descriptor)
+
+
+def read(key: str, held: Held | None = None) -> memoryview | None:
     """What was written under the key, unless it is missing, damaged or open to other users.
 
     Large entries are memory-mapped, and start on a cache line. Entries are replaced whole, so a view stays valid.
     """
-    name = _name(key)
-    try:
-        with _folder() as folder, open(name.hex() + _SUFFIX, "rb", 0, opener=_opener(folder)) as file:
-            status = os.fstat(file.fileno())
-            if not _is_trusted(status):
-                log.warn_once(f"armlet ignores entries in {directory()!r} that another user owns or could write")
-                return None
-            if not stat.S_ISREG(status.st_mode) or status.st_size < _HEADER.size:
-                return None
-            stored_name, length, expected = _HEADER.unpack(file.read(_HEADER.size))
-            if stored_name != name or length != status.st_size - _HEADER.size:
-                return None
-            if length < _MAP_FROM_BYTES:
-                data = memoryview(file.readall())
-                checksum = zlib.crc32(data)
-            else:  # checked in pieces, so that pages which nobody needs never become resident
-                checksum = 0
-                while piece := file.read(1 << 16):
-                    checksum = zlib.crc32(piece, checksum)
-                data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[_HEADER.size :]
+    if not (held := held or hold(key)):
+        return None
+    name, descriptor = _name(key), held.descriptor
+    with suppress(OSError):
+        status = os.fstat(descriptor)
+        if not _is_trusted(status):
+            log.warn_once(f"armlet ignores entries in {directory()!r} that another user owns or could write")
+            return None
+        if stat.S_ISREG(status.st_mode) and (data := _checked(descriptor, name, status.st_size)) is not None:
             if time.time() - status.st_mtime > _TOUCH_SECONDS:
                 with suppress(OSError):
-                    os.utime(file.fileno())
-            if checksum == expected:
-                return data
-            log.info("the cache's entry %s is damaged", name.hex())
-            return None
-    except PermissionError:
-        log.info("this user may not read the cache's entry %s", name.hex())
-        return None
-    except OSError:
-        return None
+                    os.utime(descriptor)
+            return data
+        log.info("the cache's entry %s is damaged", name.hex())
+    return None
 
 
-def write(key: str, data: Buffer | Iterable[Buffer], public: bool = False) -> bool:
+def _checked(descriptor: int, name: bytes, size: int) -> memoryview | None:
+    stored_name, length, expected = _HEADER.unpack(os.pread(descriptor, _HEADER.size, 0).ljust(_HEADER.size))
+    if stored_name != name or length != size - _HEADER.size:
+        return None
+    if length < _MAP_FROM_BYTES:
+        data = os.pread(descriptor, length, _HEADER.size)
+        return memoryview(data) if zlib.crc32(data) == expected else None
+    checksum = 0
+    for start in range(_HEADER.size, size, _PIECE_BYTES):  # so that pages which nobody needs never become resident
+        checksum = zlib.crc32(os.pread(descriptor, _PIECE_BYTES, start), checksum)
+    if checksum != expected:
+        return None
+    return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))[_HEADER.size :]
+
+
+def write(key: str, data: Buffer | Iterable[Buffer], public: bool = False, needed: bool = True) -> bool:
     """Store the data, whole or in pieces, and tell whether the cache took it.
 
     A `public` entry holds no secret, so that other users of the folder that `ARMLET_CACHE_DIR` names may read it.
+    Losing one that is not `needed` costs little, and is not worth a warning.
     """
     name, most = _name(key), bound()
     if not most:
         return False
-    is_named = bool(os.environ.get("ARMLET_CACHE_DIR"))
     try:
-        os.makedirs(directory(), 0o755 if is_named else 0o700, exist_ok=True)
-        with _folder() as folder:
-            with replacing(name.hex() + _SUFFIX, 0o644 if public and is_named else 0o600, folder) as file:
+        with _folder(create=True) as folder:
+            with replacing(name.hex() + _SUFFIX, 0o644 if public and _is_named() else 0o600, folder) as file:
                 length = checksum = allowed = 0
                 file.seek(_HEADER.size)
                 for piece in [data] if isinstance(data, Buffer) else data:
-                    if (needed := length + memoryview(piece).nbytes) >= allowed:
-                        allowed = length + _make_room(folder, needed - length, most - length)
+                    if (end := length + memoryview(piece).nbytes) >= allowed:
+                        allowed = length + _make_room(folder, end - length, most - length)
                     length += file.write(piece)
                     checksum = zlib.crc32(piece, checksum)
                 file.seek(0)
@@ -141,13 +153,54 @@ def write(key: str, data: Buffer | Iterable[Buffer], public: bool = False) -> bo
             if int.from_bytes(os.urandom(8)) % (most // _SWEEPS_PER_FILL + 1) < length + _BLOCK_BYTES:
                 _sweep(folder, most)
     except OSError as error:
-        cause = f"in {directory()!r} ({error.strerror})" if directory() else "without a home directory"
-        log.warn_once(
-            f"armlet cannot write its cache {cause}, so each start will be slow: it compiles and plans again. "
-            "ARMLET_CACHE_DIR names another folder."
-        )
+        if needed:
+            _warn(error)
         return False
     return True
+
+
+def is_writable() -> bool:
+    """Whether it is worth making something for the cache's sake."""
+    try:
+        if bound():
+            temporary_file().close()
+    except OSError as error:
+        _warn(error)
+        return False
+    return bound() > 0
+
+
+def temporary_file() -> BinaryIO:
+    """A file without a name, on the cache's disk."""
+    name = os.urandom(8).hex() + _PARTIAL
+    with _folder(create=True) as folder:
+        descriptor = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder)
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=folder)
+    return open(descriptor, "r+b")
+
+
+def make_room(nbytes: int) -> None:
+    """Raise `OSError` unless this much may be written to a temporary file."""
+    with _folder() as folder:
+        _make_room(folder, nbytes, bound())
+
+
+def remove(key: str) -> None:
+    with suppress(OSError), _folder() as folder:
+        os.unlink(_name(key).hex() + _SUFFIX, dir_fd=folder)
+
+
+def _warn(error: OSError) -> None:
+    cause = f"in {directory()!r} ({error.strerror})" if directory() else "without a home directory"
+    log.warn_once(
+        f"armlet cannot write its cache {cause}, so each start will be slow: it compiles and plans again. "
+        "ARMLET_CACHE_DIR names another folder."
+    )
+
+
+def _is_named() -> bool:
+    return bool(os.environ.get("ARMLET_CACHE_DIR"))
 
 
 def _make_room(folder: int, nbytes: int, most: int) -> int:
@@ -206,16 +259,14 @@ def _is_trusted(status: os.stat_result) -> bool:
 
 
 @contextmanager
-def _folder() -> Iterator[int]:
+def _folder(create: bool = False) -> Iterator[int]:
+    if create:
+        os.makedirs(directory(), 0o755 if _is_named() else 0o700, exist_ok=True)
     descriptor = os.open(directory(), os.O_RDONLY | os.O_DIRECTORY)
     try:
         yield descriptor
     finally:
         os.close(descriptor)
-
-
-def _opener(folder: int) -> Callable[[str, int], int]:
-    return lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o600, dir_fd=folder)
 
 
 def _files(folder: int) -> dict[str, os.stat_result]:

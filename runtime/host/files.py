@@ -1,13 +1,21 @@
 """Reading a model's files."""
 
+import mmap
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import BinaryIO
 
 from armlet.errors import ModelError, expect
 from armlet.host import cache
+
+_REMEMBER_FROM_BYTES = 1 << 18
+_TICK_SECONDS = 2.5  # FAT's is two seconds
+
+mapping_allowed = ContextVar("mapping_allowed", default=False)
 
 
 @contextmanager
@@ -44,10 +52,36 @@ def external_path(model: str, name: str) -> str | None:
     return path if inside and not os.path.isabs(name) else None
 
 
-def external_digest(model: str, name: str) -> bytes | None:
-    """The digest of a file that a model names, if it is there and may be read."""
-    path = external_path(model, name)
-    if path is None or not os.path.isfile(path):
-        return None
-    with open_model(path) as file:
+def digest(file: BinaryIO) -> bytes:
+    """Of the file's content. The cache remembers it for as long as the system says that the file has not changed."""
+    status = os.fstat(file.fileno())
+    # A change within the same tick would leave the times as they are, and a read-only image may have made them up.
+    is_settled = time.time() - status.st_ctime > _TICK_SECONDS and not os.fstatvfs(file.fileno()).f_flag & os.ST_RDONLY
+    if status.st_size < _REMEMBER_FROM_BYTES or not is_settled:
         return cache.stream_digest(pieces(file))
+    key = repr(("digest", status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    if known := cache.read(key):
+        return bytes(known)
+    cache.write(key, found := cache.stream_digest(pieces(file)), needed=False)
+    return found
+
+
+def content(file: BinaryIO) -> bytes | mmap.mmap:
+    """Only a helper process maps a model's file: whoever has it mapped crashes if it is cut short."""
+    file.seek(0)
+    if mapping_allowed.get() and os.fstat(file.fileno()).st_size:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return file.read()
+
+
+def are_public(model: str, names: Iterable[str]) -> bool:
+    """Whether every user may read the model's file, whose name is empty, and its external ones."""
+    with suppress(OSError):
+        for name in names:
+            path, needed = (external_path(model, name) or "") if name else os.path.realpath(model), stat.S_IROTH
+            while path != "/":
+                if not os.stat(path).st_mode & needed:
+                    return False
+                path, needed = os.path.dirname(path), stat.S_IXOTH
+        return True
+    return False

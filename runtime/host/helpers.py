@@ -14,10 +14,11 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from armlet.errors import ArmletError, CompilerError, LimitError
+from armlet.host import files
 from armlet.host.forking import Locked
 from armlet.host.sources import build_digest
 
@@ -184,6 +185,13 @@ def hired(count: int) -> Iterator[list[Helper]]:
             RESERVE.give(helper)
 
 
+def call_alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a new process, which ends with it."""
+    with closing(Helper()) as helper:
+        helper.send(function, *arguments)
+        return helper.receive()
+
+
 def serve(build: str) -> None:
     """The helper's side: answer calls until the program closes the pipe, or ends."""
     answers = os.fdopen(os.dup(1), "wb")
@@ -194,6 +202,7 @@ def serve(build: str) -> None:
         sys.exit("armlet was upgraded or edited while this program ran: restart the program")
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if memory runs out, Linux takes this process and spares the program
+    files.mapping_allowed.set(True)
     requests: Any = sys.stdin.buffer
     while requests.peek(1):
         try:

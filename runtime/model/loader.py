@@ -1,21 +1,19 @@
 """From a path, bytes or a `Network` to a `Model`."""
 
 import os
-import sys
 from collections.abc import Iterable, Sequence
-from importlib import import_module
 
 from armlet.backend.registry import canonical_name
-from armlet.errors import ModelError, OptionError, malformed, needing_packages, within_memory
+from armlet.errors import OptionError, within_memory
 from armlet.graph import Graph
 from armlet.host import cache as compile_cache
 from armlet.host import files
-from armlet.host.sources import build_digest
 from armlet.model.inputs import Shapes
 from armlet.model.model import Model
 from armlet.options import Limits, Options, QueueOptions
 from armlet.storage import formats
 from armlet.storage.container import Container
+from armlet.storage.reading import FileSource, Request
 from armlet.storage.source import Source
 
 ModelSource = str | os.PathLike[str] | bytes | bytearray | memoryview | Graph
@@ -49,7 +47,10 @@ def load(
         raise OptionError(f"expected trusted to be True or False, got {trusted!r}")
     cache = may_cache(source, cache)
     with within_memory():
-        return Model(open_source(source, options, signature, cache, trusted), options, shapes, cache, queue)
+        opened = open_source(source, options, signature, cache, trusted)
+        model = Model(opened, options, shapes, cache, queue)
+    opened.loaded(model.has_every_plan and not shapes)
+    return model
 
 
 def read_network(source: ModelSource, limits: Limits | None = None, signature: str | None = None) -> Graph:
@@ -88,8 +89,9 @@ def open_source(
     if isinstance(source, Graph):
         options.limits.check("layers", len(source.layers), "the number of layers")
         return Source.stored(source, None, options.backends) if use_cache else Source(source)
+    request = Request(options.limits, signature)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _imported(bytes(source), "", options, signature, use_cache)
+        return _from_bytes(bytes(source), request, options, use_cache)
     if not isinstance(source, str | os.PathLike):
         raise OptionError(f"expected a path, bytes or a Network to load, got {type(source).__name__}")
     path = os.fsdecode(source)
@@ -97,50 +99,17 @@ def open_source(
         if formats.identify(file.read(formats.HEAD_BYTES), path) == "armlet":
             if signature is not None:
                 raise OptionError(f"expected no signature, since compiling chose one, got {signature!r}")
-            return Source(formats.open_compiled(file, use_cache), options.backends, trusted)
-        if use_cache:
-            key = _cache_key(compile_cache.stream_digest(files.pieces(file)), options, signature)
-            if found := _cached(key, path, options):
-                return found
-        file.seek(0)
-        data = file.read()
-    return _imported(data, path, options, signature, use_cache)
+            container = formats.open_compiled(file, use_cache, files.are_public(path, [""]))
+            return Source(container, options.backends, trusted)
+        if use_cache and (cached := FileSource.of(path, request)):
+            return cached
+        return Source(request.read(files.content(file), path)[0])
 
 
-def _imported(data: bytes, path: str, options: Options, signature: str | None, use_cache: bool) -> Source:
-    """A TFLite or ONNX model, which came from `path` unless that is empty."""
-    from pathlib import Path
-
-    kind = formats.identify(data[: formats.HEAD_BYTES], path)
-    if kind == "armlet":
-        raise ModelError(f"{path!r} changed while it was being read")
-    key = _cache_key(compile_cache.digest(data), options, signature) if use_cache else ""
-    if key and not path and (found := _cached(key, path, options)):
-        return found
-    with needing_packages(f"reading a .{kind} model"):
-        reader = import_module(f"armlet.importers.{kind}.reader")
-    with malformed(f"the {kind} model"):
-        network = reader.read(data, Path(path) if path else None, options.limits, signature)
-    external = network.metadata.pop("external_files", {})
+def _from_bytes(data: bytes, request: Request, options: Options, use_cache: bool) -> Source:
     if not use_cache:
-        return Source(network)
-    digests = {name: compile_cache.digest(content) for name, content in external.items()}
-    return Source.stored(network, key, options.backends, external=digests)
-
-
-def _cache_key(content: bytes, options: Options, signature: str | None) -> str:
-    """All that decides what a reader makes of a file."""
-    custom = sys.modules.get("armlet.ops.custom")  # until it is imported, nothing can have been registered
-    registered = sorted(custom.REGISTERED) if custom else []
-    return repr(("source", content, build_digest(), options.limits, signature, registered))
-
-
-def _cached(key: str, path: str, options: Options) -> Source | None:
-    container = Container.cached(key)
-    if container is None:
-        return None
-    source = Source(container, options.backends)
-    for name, digest in source.section("external", dict).items():
-        if not path or files.external_digest(path, name) != digest:
-            return None
-    return source
+        return Source(request.read(data, "")[0])
+    key = request.key("bytes", compile_cache.digest(data))
+    if container := Container.cached(key):
+        return Source(container, options.backends)
+    return Source.stored(request.read(data, "")[0], key, options.backends)

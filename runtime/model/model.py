@@ -19,6 +19,7 @@ from armlet.graph import Graph, Layer
 from armlet.graph.tensor import TensorInfo
 from armlet.host.cpus import usable_cpus
 from armlet.host.forking import Locked
+from armlet.model.copies import COPIES
 from armlet.model.inputs import (
     Shapes,
     accept_inputs,
@@ -31,7 +32,7 @@ from armlet.model.inputs import (
 from armlet.model.shortcut import ModelMemory, repeat_call, with_state
 from armlet.options import Options, QueueOptions
 from armlet.storage.plans import PlanStore, StoredPlans
-from armlet.storage.source import Source
+from armlet.storage.source import Sendable, Source
 
 if TYPE_CHECKING:
     from armlet.model.scheduler import Future, Scheduler
@@ -58,6 +59,8 @@ class Model(Locked):
         source = source if isinstance(source, Source) else Source(source)
         interface = source.interface
         self.options = options
+        self._identity = COPIES.add(self)
+        """The same in every copy that was unpickled from this model."""
         self._inputs = resized(interface.inputs, shapes)
         self.inputs: list[TensorInfo] = list(self._inputs)
         self.outputs: list[TensorInfo] = [x.replace(shape=None) if shapes else x for x in interface.outputs]
@@ -156,6 +159,7 @@ class Model(Locked):
 
     def close(self) -> None:
         """Finish the queued calls, and release the weights and working memory."""
+        COPIES.release(self._identity)
         with self.lock:
             scheduler = self._scheduler
         if scheduler is not None:
@@ -178,7 +182,19 @@ class Model(Locked):
 
     def __reduce__(self) -> tuple[Any, ...]:
         settings = self.options, self._shapes, self._use_cache, self._queue
-        return _unpickled, (self._open()[0], *settings, self._memory.state)
+        return _unpickled, (self._identity, self._open()[0].parcel, *settings, self._memory.state)
+
+    def _twin(self, state: Arrays) -> Model | None:
+        """A model with the same plans, and a state and a queue of its own. None if this one is closed."""
+        twin = object.__new__(Model)
+        with self.lock:
+            vars(twin).update(vars(self))
+        Locked.__init__(twin)
+        twin.inputs, twin.outputs = list(self.inputs), list(self.outputs)
+        twin._scheduler = twin._direct = twin._stream_direct = None
+        twin._memory = ModelMemory(dict(self._memory.initial))
+        twin._memory.state = state
+        return twin if twin._loaded else None
 
     def profile(self, inputs: Any, memory: ModelMemory | None = None) -> list[Event]:
         """Run once, and give an event for each workload."""
@@ -193,6 +209,12 @@ class Model(Locked):
         usual = self._open()[1]
         plain = Executable(usual.network, usual.inputs, replace(self.options, optimize=False))
         return self._run(inputs, None, memory, Observer(callback=callback), plain)
+
+    @property
+    def has_every_plan(self) -> bool:
+        """Whether the present plan serves every call, since no shape is open or depends on data."""
+        last = self.plans[-1].planned.graph.outputs if self.plans else {}
+        return not any(info.is_open for info in self._inputs) and all(info.name in last for info in self.outputs)
 
     @property
     def metadata(self) -> dict[str, object]:
@@ -314,11 +336,17 @@ class Model(Locked):
 
 
 def _unpickled(
-    source: Source, options: Options, shapes: Shapes, use_cache: bool, queue: QueueOptions, state: Arrays
+    name: str, parcel: Sendable, options: Options, shapes: Shapes, use_cache: bool, queue: QueueOptions, state: Arrays
 ) -> Model:
-    model = Model(source.mapped() if use_cache else source, options, shapes, use_cache, queue)
-    model._memory.state = state
-    return model
+    known = COPIES.find(name)
+    twin = known and known._twin(state)
+    if twin is None:
+        with within_memory():
+            known = Model(parcel.opened(use_cache), options, shapes, use_cache, queue)
+        known._identity = name
+        COPIES.keep(name, known)
+        twin = known._twin(state)
+    return twin
 
 
 def _ignoring_memory(direct: DirectCall, memory: ModelMemory, inputs: Any) -> Arrays | None:

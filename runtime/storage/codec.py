@@ -19,7 +19,7 @@ from armlet.errors import UnsupportedError, expect, malformed
 from armlet.graph import Graph, Layer, State, Tensor
 from armlet.graph.descriptor import Op
 from armlet.graph.tensor import TensorInfo
-from armlet.host import cache
+from armlet.host import cache, paging
 from armlet.ops.precompiled import Precompiled
 from armlet.storage.container import Blobs
 
@@ -77,6 +77,7 @@ class _Encoder:
         if not (name and _same_bytes(data, candidate)):
             name = cache.digest(data).hex()
         self._blobs.setdefault(name, memoryview(data))
+        paging.release_pages(data)
         return name
 
     def value(self, value: Any) -> Any:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from armlet.errors import ModelError, UnsupportedError, expect
-from armlet.host import cache
+from armlet.host import cache, paging
 from armlet.host.cache import Buffer
 from armlet.host.memory import ALIGNMENT, aligned, aligned_copy
 
@@ -35,6 +35,7 @@ def pack(sections: Mapping[str, str], blobs: Blobs) -> list[Buffer]:
     checksum = 0
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
+        paging.release_pages(piece)
     return [HEADER.pack(MAGIC, VERSION, checksum, HEADER.size + sum(map(len, pieces)), len(index)), *pieces]
 
 
@@ -69,28 +70,45 @@ class Container(Blobs):
         if np.frombuffer(data, np.uint8).ctypes.data % ALIGNMENT:
             data = aligned_copy(data).data
         self.data = data
+        self.companion: Container | None = None
+        """The network's own container, if this one only sums it up."""
+        self.is_public = False
+        """Whether it came from files that every user may read, so that what is made from it is no secret."""
         _, index_size = read_header(data, len(data))
         self.identity = cache.digest(data[: HEADER.size + index_size]).hex()
         """Stands for the whole content, since the index lists every blob's digest."""
         self._body = data[HEADER.size + aligned(index_size) :]
         self.sections, self._places = read_index(data[HEADER.size : HEADER.size + index_size])
 
+    @staticmethod
+    def key(name: str) -> str:
+        """The cache's key for a container."""
+        return f"{VERSION} {name}"
+
     @classmethod
     def cached(cls, key: str) -> Container | None:
-        data = cache.read(f"{VERSION} {key}")
+        data = cache.read(cls.key(key))
         return None if data is None else cls(data)
 
     @classmethod
-    def stored(cls, key: str, pieces: Iterable[Buffer]) -> Container | None:
+    def stored(cls, key: str, pieces: Iterable[Buffer], public: bool = False) -> Container | None:
         """Write a container to the cache, and read it back. None means that the cache would not take it."""
-        cache.write(f"{VERSION} {key}", pieces)
+
+        def one_at_a_time() -> Iterator[Buffer]:
+            for piece in pieces:
+                yield piece
+                paging.release_pages(piece)
+
+        cache.write(cls.key(key), one_at_a_time(), public)
         return cls.cached(key)
 
     @classmethod
-    def mirrored(cls, identity: str, pieces: Iterable[Buffer]) -> Container | None:
+    def mirrored(cls, identity: str, pieces: Iterable[Buffer], public: bool = False) -> Container | None:
         """The cache's copy of a container from elsewhere, which is made from the pieces if need be."""
         key = f"checked copy {identity}"
-        return cls.cached(key) or cls.stored(key, pieces)
+        if copy := cls.cached(key) or cls.stored(key, pieces, public):
+            copy.is_public = public
+        return copy
 
     def __getitem__(self, name: str) -> memoryview:
         start, size = self._places[name]
@@ -106,5 +124,6 @@ class Container(Blobs):
 
     def release_pages(self) -> None:
         """Take a mapping out of resident memory. Pages that are needed again come back from the file."""
-        if isinstance(self.data.obj, mmap.mmap):
-            self.data.obj.madvise(mmap.MADV_DONTNEED)
+        for container in filter(None, [self, self.companion]):
+            if isinstance(container.data.obj, mmap.mmap):
+                container.data.obj.madvise(mmap.MADV_DONTNEED)

@@ -56,7 +56,7 @@ def identify(head: bytes, name: str) -> str:
     return "onnx"
 
 
-def open_compiled(file: BinaryIO, use_cache: bool) -> Container:
+def open_compiled(file: BinaryIO, use_cache: bool, public: bool = False) -> Container:
     """A checked copy of a .armlet file: mapped from the cache, or else in memory.
 
     The file itself is never mapped. Whatever its permissions or its mount say, someone can write over it.
@@ -74,7 +74,7 @@ def open_compiled(file: BinaryIO, use_cache: bool) -> Container:
     def content() -> Iterator[bytes]:
         return itertools.chain([header, index], _verified_body(file, index, size))
 
-    if use_cache and (copy := Container.mirrored(cache.digest(header, index).hex(), content())):
+    if use_cache and (copy := Container.mirrored(cache.digest(header, index).hex(), content(), public)):
         return copy
     data, position = allocate(size).data, 0
     for piece in content():

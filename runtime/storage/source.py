@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from armlet.errors import UnsupportedError, expect, malformed
 from armlet.graph import Graph
 from armlet.graph.interface import Interface
+from armlet.host import paging
+from armlet.host.held import Held
 from armlet.storage.codec import decode, encode
 from armlet.storage.container import Container, pack
 
@@ -34,18 +36,16 @@ class Source:
             self.interface = self.section("interface", Interface)
 
     @classmethod
-    def stored(cls, network: Graph, key: str | None, backends: Sequence[str], **sections: Any) -> Source:
+    def stored(cls, network: Graph, key: str | None, backends: Sequence[str]) -> Source:
         """The network, moved to the cache if it can be. Without a key, its content is the key."""
         blobs: dict[str, memoryview] = {}
         try:
             names = network_sections(network, blobs, backends)
         except UnsupportedError:  # it has a layer class of the user's own
             return cls(network)
-        names |= {name: encode(value, blobs) for name, value in sections.items()}
         container = None if key else Container.cached(f"network {names}")
         container = container or Container.stored(key or f"network {names}", pack(names, blobs))
-        # Another process may have written the same key for a model with other external data.
-        return cls(container, backends) if container and container.sections == names else cls(network)
+        return cls(container, backends) if container else cls(network)
 
     def section(self, name: str, kind: type) -> Any:
         assert self.container is not None
@@ -59,24 +59,56 @@ class Source:
         return self._network.metadata if self._network else self.section("metadata", dict)
 
     def network(self) -> Graph:
-        if self._network is None:
-            network = self.section("network", Graph)
+        network = self._network
+        if network is None:
+            network = self._stored_network()
             with malformed("the stored network"):
                 agrees = Interface.of(network).ports() == self.interface.ports()
             expect(agrees, "a network with the inputs and outputs that the file declares", "others")
             network.metadata = self.metadata
             self._network = network
-        return self._network
+        if self.container:
+            paging.passing_through((self.container.companion or self.container).data)
+        return network
+
+    def _stored_network(self) -> Graph:
+        return self.section("network", Graph)
+
+    def loaded(self, plan_is_enough: bool) -> None:
+        """Told once the first model is loaded, and whether its plan serves every call."""
 
     def mapped(self) -> Source:
         """The same source with its container in the cache, where processes share it, instead of in memory."""
         copy = self.container and Container.mirrored(self.container.identity, [self.container.data])
         return Source(copy, self._backends, self.trusted) if copy else self
 
+    @cached_property
+    def parcel(self) -> Sendable:
+        """This source as a pickled model holds it."""
+        import pickle
+
+        return Parcel(Held.in_memory([pickle.dumps(self, pickle.HIGHEST_PROTOCOL)]))
+
     def __reduce__(self) -> tuple[Any, ...]:
         if self.container is None:
             return Source, (self._network,)
         return _unpickled, (bytes(self.container.data), self._backends, self.trusted)
+
+
+class Sendable(Protocol):
+    def opened(self, use_cache: bool) -> Source: ...
+
+
+class Parcel(NamedTuple):
+    """A pickled source, which costs little to receive until it is opened."""
+
+    content: Held
+
+    def opened(self, use_cache: bool) -> Source:
+        import pickle
+
+        source = pickle.loads(self.content.read())
+        return source.mapped() if use_cache else source
 
 
 def network_sections(network: Graph, blobs: dict[str, memoryview], backends: Sequence[str]) -> dict[str, str]:

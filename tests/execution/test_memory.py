@@ -64,7 +64,7 @@ growth(lambda: armlet.load(sys.argv[2]).run(np.ones((2, 300))), 20, 200)
     for line in python(RESIDENT + code, tmp_path / "small.onnx", tmp_path / "large.onnx").splitlines():
         resident, files, threads = map(int, line.split())
         assert resident < 1 << 20
-        assert (files, threads) == (0, 0)
+        assert files <= 0 and threads <= 0  # an idle compiler may leave meanwhile
 
 
 @linux_only

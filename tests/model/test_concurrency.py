@@ -1,10 +1,12 @@
 import asyncio
 import multiprocessing
+import os
 import pickle
 import signal
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
@@ -302,3 +304,42 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
     process.stdout.readline()
     process.send_signal(signal.SIGINT)
     finish(process, -signal.SIGINT)
+
+
+def plan_of(model):
+    return os.getpid(), id(model.plans[0]), model.run(integers(2, 256))["y"]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("from_file", [True, False])
+def test_a_worker_loads_a_model_once_and_is_not_sent_its_weights(tmp_path, method, from_file):
+    proto, meaning = onnx_dense(256)
+    (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        model = armlet.load(path if from_file else path.read_bytes(), "ref")
+        path.unlink()
+        places, results = zip(
+            *[(x[:2], x[2]) for x in pool.map_async(plan_of, [model] * 4, 1).get(PATIENCE)], strict=True
+        )
+        if sys.platform == "linux":
+            sent = multiprocessing.reduction.ForkingPickler.dumps(model)
+            assert len(sent) < 10_000 < len(pickle.dumps(model))
+            pickle.loads(sent)
+    assert len(set(places)) == 1
+    assert_equal(results, [meaning(integers(2, 256))] * 4)
+
+
+def test_copies_share_their_plans_and_nothing_else():
+    first = armlet.load(accumulator(), "ref")
+    data = pickle.dumps(first)
+    second = pickle.loads(data)
+    assert second.plans[0] is first.plans[0]
+    first.run([1, 1, 1])
+    first.close()
+    third, fourth = pickle.loads(data), pickle.loads(data)
+    assert third.plans[0] is fourth.plans[0]
+    assert [x.run([1, 2, 3])["y"].tolist() for x in (second, third, fourth)] == [[1, 2, 3]] * 3
+    plan = weakref.ref(third.plans[0])
+    third.close()
+    fourth.close()
+    assert plan() is None

@@ -51,17 +51,19 @@ def test_racing_processes_fill_the_cache_for_a_start_without_parser_or_compiler(
     assert python(RUN, path, "neon,ref") == answer
 
 
-@pytest.mark.parametrize("write", [0, 1])
+@pytest.mark.parametrize("write", [0, 1, 2])
 def test_killed_in_the_middle_of_a_write(saved, cache_folder, write):
     path, answer = saved
     sabotage = f"""
-import os, signal
+import os, signal, onnx  # with the parser at hand, the model is read in this process
 from armlet.host import cache
 real, keys = cache.write, []
-def write(key, pieces):
+def write(key, pieces, *others, needed=True):
+    if not needed:
+        return False
     keys.append(key)
     doomed = len(keys) > {write}
-    real(key, (os.kill(os.getpid(), signal.SIGKILL) if doomed and n == 3 else x for n, x in enumerate(pieces)))
+    return real(key, (os.kill(os.getpid(), signal.SIGKILL) if doomed and n == 3 else x for n, x in enumerate(pieces)))
 cache.write = write
 """
     finish(start_python(sabotage + RUN, path, "ref"), -signal.SIGKILL)

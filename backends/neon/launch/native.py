@@ -39,7 +39,7 @@ class MappedCode(list[int]):
 
 def _address_of(name: str) -> int:
     try:
-        return ctypes.c_size_t.from_buffer(_process[name]).value  # type: ignore[arg-type]
+        return ctypes.c_size_t.from_buffer(getattr(_process, name)).value
     except AttributeError:
         raise UnsupportedError(
             f"expected this Python or its C library to have {name!r}, which a kernel calls"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from armlet.errors import ModelError, OptionError, UnsupportedError, expect, mal
 from armlet.graph import Graph, Tensor
 from armlet.graph.tensor import TensorInfo
 from armlet.importers.onnx.dequantized import keep_blocks_narrow
+from armlet.importers.onnx.lifting import lift_weights
 from armlet.importers.onnx.nodes import NodeReader, Scope, Value, opset_versions
 from armlet.importers.onnx.table import NEWEST_OPSET
 from armlet.importers.onnx.tensors import Weights, declared_info, text
@@ -20,18 +22,28 @@ from armlet.options import Limits
 _LAYOUT = " (layout)"  # ends the name of the second tensor of a sequence that is an input or an output
 
 
-def read(data: Any, path: Path | None, limits: Limits, signature: str | None = None) -> Graph:
-    """The model in a buffer. External data is looked for beside `path`, the file that it came from."""
+def read(
+    data: Any,
+    path: Path | None,
+    limits: Limits,
+    signature: str | None = None,
+    external: Mapping[str, bytes] | None = None,
+) -> Graph:
+    """The model in a buffer. External data is looked for beside `path`, the file that it came from.
+
+    `external` gives the content of those files by name instead. Large weights may be views of the buffers.
+    """
     if signature is not None:
         raise OptionError(f"expected no signature, which only TFLite models have, got {signature!r}")
     model = onnx.ModelProto()
+    structure, lifted = lift_weights(memoryview(data))
     try:
-        model.ParseFromString(data if isinstance(data, bytes) else bytes(data))
+        model.ParseFromString(structure)
     except (DecodeError, UnicodeDecodeError) as error:
         raise ModelError("expected an ONNX model, got a file that is truncated, damaged or of another kind") from error
     expect(model.graph.output, "an ONNX model with outputs", "a file without any: it is truncated or of another kind")
     with malformed("the ONNX model"):
-        weights = Weights(path, limits)
+        weights = Weights(path, limits, lifted, external or {})
         graph = keep_blocks_narrow(_main_graph(model, NodeReader(weights, model.functions)))
     graph.metadata["external_files"] = weights.external  # the loader takes this out, to key the cache by
     return graph

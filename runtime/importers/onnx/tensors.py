@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,9 +13,11 @@ from onnx import helper, numpy_helper
 
 from armlet.errors import ModelError, UnsupportedError, expect
 from armlet.graph.tensor import TensorInfo
-from armlet.host.files import external_path
+from armlet.host import files
 from armlet.importers.onnx.common import element_type
 from armlet.options import Limits
+
+_NONE: Mapping[Any, Any] = {}
 
 
 def declared_info(value: onnx.ValueInfoProto) -> TensorInfo:
@@ -41,12 +44,19 @@ def is_narrow(proto: onnx.TensorProto) -> bool:
 class Weights:
     """Reads a model's stored tensors, from the file or from files in its folder."""
 
-    def __init__(self, path: Path | None, limits: Limits) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        limits: Limits,
+        lifted: Mapping[bytes, memoryview] = _NONE,
+        external: Mapping[str, bytes] = _NONE,
+    ) -> None:
         self.path = path
         self.limits = limits
         self._files: dict[Path, np.ndarray] = {}
         self._total = 0
-        self.external: dict[str, np.ndarray] = {}
+        self._lifted = lifted
+        self.external = {name: np.frombuffer(content, np.uint8) for name, content in external.items()}
         """The content of each file that was read, by the model's name for it."""
 
     def dense(self, proto: onnx.TensorProto) -> np.ndarray:
@@ -56,21 +66,30 @@ class Weights:
         external = proto.data_location == onnx.TensorProto.EXTERNAL
         self._reserve(name, proto.dims, dtype, copied=is_narrow(proto) or not external)
         try:
-            if not external:
+            if external:
+                stored = self._external(
+                    name, proto, None if is_narrow(proto) else math.prod(proto.dims) * dtype.itemsize
+                )
+            elif self._lifted and (lifted := self._lifted.get(proto.raw_data)):
+                stored = np.frombuffer(lifted, np.uint8)
+            else:
+                stored = None
+            if stored is None:
                 array = numpy_helper.to_array(proto)
             elif is_narrow(proto):
-                packed = self._external(name, proto, None).tobytes()
                 array = numpy_helper.to_array(
-                    onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=packed)
+                    onnx.TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=stored.tobytes())
                 )
             else:
-                stored = self._external(name, proto, math.prod(proto.dims) * dtype.itemsize)
                 array = stored.view(dtype.newbyteorder("<")).reshape(proto.dims)
         except (ValueError, OSError) as error:
             raise ModelError(f"{name}: expected the data of {dtype}{list(proto.dims)}, got {error!r}") from error
         if dtype.kind == "b":
             return np.asarray(array.view(np.uint8) != 0)
-        return np.require(array, dtype, "A")
+        if files.mapping_allowed.get():  # it is only on its way to the cache, which aligns it
+            return np.require(array, dtype)
+        # A view of one tensor would keep the whole file in memory, beside the copies of those that are not aligned.
+        return np.require(array, dtype, "A") if external or stored is None else np.array(array, dtype)
 
     def sparse(self, proto: onnx.SparseTensorProto) -> np.ndarray:
         name = f"sparse tensor {text(proto.values.name)!r}"
@@ -99,17 +118,22 @@ class Weights:
     def _external(self, name: str, proto: onnx.TensorProto, size: int | None) -> np.ndarray:
         fields = {entry.key: text(entry.value) for entry in proto.external_data}
         location = fields.get("location", "")
-        if self.path is None:
-            raise UnsupportedError(f"{name} is stored in the file {location!r}: load the model by its path, not bytes")
-        found = external_path(str(self.path), location)
-        expect(found, f"the external data of {name} inside the model's folder, links included", repr(location))
-        path = Path(found or "")
-        expect(path.is_file(), f"the external data of {name} in the file {location!r}", "no such file")
-        if path not in self._files:  # once for all its tensors, so that overlapping ones cannot multiply the memory
-            self._files[path] = np.fromfile(path, np.uint8)
-        self.external[location] = self._files[path]
-        data, offset = self._files[path], int(fields.get("offset", 0))
+        if location not in self.external:
+            self.external[location] = self._file(name, location)
+        data, offset = self.external[location], int(fields.get("offset", 0))
         length = int(fields.get("length", 0)) or (len(data) - offset if size is None else size)
         within = 0 <= offset <= offset + length <= len(data)
         expect(within, f"bytes {offset} to {offset + length} of {location!r} for {name}", f"a file of {len(data)}")
         return data[offset : offset + length]
+
+    def _file(self, name: str, location: str) -> np.ndarray:
+        if self.path is None:
+            raise UnsupportedError(f"{name} is stored in the file {location!r}: load the model by its path, not bytes")
+        found = files.external_path(str(self.path), location)
+        expect(found, f"the external data of {name} inside the model's folder, links included", repr(location))
+        path = Path(found or "")
+        expect(path.is_file(), f"the external data of {name} in the file {location!r}", "no such file")
+        if path not in self._files:  # once for all its tensors, so that overlapping ones cannot multiply the memory
+            with open(path, "rb") as file:
+                self._files[path] = np.frombuffer(files.content(file), np.uint8)
+        return self._files[path]
