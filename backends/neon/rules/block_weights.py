@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 
-from armlet.backends.neon.kernels.block_weights import VECTORS, BlockGemm, BlockRows, Blocks, RoundBlocks
+from armlet.backends.neon.kernels.block_gemm import BlockGemm
+from armlet.backends.neon.kernels.block_weights import VECTORS, BlockRows, Blocks, RoundBlocks
 from armlet.backends.neon.lowering.context import STATUS, Context, Fields, Fixed
 from armlet.backends.neon.lowering.mapping import dense
 from armlet.backends.neon.lowering.table import lowers
@@ -53,7 +54,8 @@ def _pack(context: Context, bits: int, layer: Layer) -> tuple[Blocks, Fields]:
     zeros = [x - np.float32(2 ** (bits - 1)) for x in given if (x != 2 ** (bits - 1)).any()]
     types = [narrow_type(x) or "float32" for x in (scales, *zeros)]
     channels, count, size = codes.shape
-    blocks = Blocks(bits, size * 8 // bits, types[0], types[1] if zeros else "")
+    whole = all(np.array_equal(x, np.rint(x).clip(0, 255)) for x in given)
+    blocks = Blocks(bits, size * 8 // bits, types[0], types[1] if zeros else "", whole)
     chosen, offsets = panel_channels(channels, VECTORS * target.lanes), (0, *blocks.offsets(target))
     packed = allocate(len(chosen) * count * offsets[-1]).reshape(len(chosen), count, -1)
     at_once = max(_BYTES_AT_ONCE // packed[0].nbytes, 1)
@@ -84,7 +86,7 @@ def _rounded(context: Context, x: View, blocks: Blocks, count: int) -> View:
     if key not in context.copies:
         context.copies[key] = rounded
         fields = {"x": x, "rounded": rounded, "blocks": Fixed(count)}
-        context.emit(RoundBlocks(blocks._replace(scale_type="float32", zero_type="")), fields, rows, x.size)
+        context.emit(RoundBlocks(Blocks(blocks.bits, blocks.size, "float32", "")), fields, rows, x.size)
     return context.copies[key]
 
 

@@ -9,9 +9,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.memory import Pointer, keep_order
+from armlet.backends.neon.vector.memory import Pointer, keep_order, opaque
 from armlet.backends.neon.vector.products import multiply_add, swap_matrix_layout
 from armlet.backends.neon.vector.values import (
+    F32,
     I8,
     I16,
     I32,
@@ -53,11 +54,26 @@ def _plane(line: Value, bits: int, plane: int) -> Value:
     return (line.bits_as(U32) >> shift).bits_as(U8) & 2**bits - 1  # x86 has no shift of bytes
 
 
-def code_at(line: Value, bits: int, plane: int, byte: int) -> Value:
-    """One code of each channel, as int32, and as it is stored."""
-    if has_signed_codes(target(), bits):
-        return line.bits_as(I32) << 24 - 8 * byte >> 24
-    return (line.bits_as(U32) >> 8 * byte + plane * bits & 2**bits - 1).bits_as(I32)
+class FloatCodes:
+    """Turns one code of each channel into a float32, which is too large by `excess`.
+
+    Arm converts integers slowly. There a code replaces the lowest byte of 2**23, in a register that is used again.
+    """
+
+    def __init__(self, bits: int) -> None:
+        self._bits, self.excess = bits, 2.0**23 if target().family == "arm" else 0.0
+        self._last = opaque(constant(self.excess, F32, target().lanes)).bits_as(U8)
+
+    def plane(self, line: Value, plane: int) -> Value:
+        return line ^ 128 if has_signed_codes(target(), self._bits) else _plane(line, self._bits, plane)
+
+    def take(self, plane: Value, byte: int) -> Value:
+        order = [plane.lanes if at % 4 else at + byte for at in range(plane.lanes)]
+        if target().family != "arm":
+            return shuffle(plane, order, constant(0, U8, plane.lanes)).bits_as(I32).to(F32)
+        operands = self._last.ir, plane.ir, constant(order, U8).ir
+        self._last = plane.like(call("llvm.aarch64.neon.tbx1.v16i8", plane.ir.type, *operands))
+        return self._last.bits_as(F32)
 
 
 def chunk_products(tile: Tile, inputs: Sequence[Pointer], codes: Pointer, bits: int, chunk: int) -> Tile:
@@ -70,20 +86,26 @@ def chunk_products(tile: Tile, inputs: Sequence[Pointer], codes: Pointer, bits: 
     if target().matrix and len(tile) % 2 == 0 and lines % 2 == 0:
         return _matrix_products(tile, inputs, [[line(i, v) for v in range(vectors)] for i in range(lines)], bits)
     words = [x.as_type(I32) for x in inputs]
-    by_lane = target().family == "arm" and target().dot
+    by_lane = target().family == "arm"
     held = [[(x + at).load(4) for at in range(0, chunk // 4, 4)] for x in words] if by_lane else []
     sums = tile if target().dot else [[_no_short_sums() for _ in row] for row in tile]
     for i in range(lines):
         loaded = [line(i, v) for v in range(vectors)]
         for plane in range(8 // bits):
-            weights, word = [_plane(x, bits, plane) for x in loaded], plane * lines + i
+            weights, word = [_whole(_plane(x, bits, plane)) for x in loaded], plane * lines + i
             for r, row in enumerate(sums):
                 x = shuffle(held[r][word // 4], [word % 4] * 4) if by_lane else splat(words[r][word], lanes)
-                row[:] = [_products(total, x.bits_as(I8), w) for total, w in zip(row, weights, strict=True)]
+                x = _whole(x.bits_as(I8))
+                row[:] = [_products(total, x, w) for total, w in zip(row, weights, strict=True)]
             keep_order([part for row in sums for total in row for part in _registers(total)])
     if target().dot:
         return sums
     return [[a + _widened(b) for a, b in zip(*rows, strict=True)] for rows in zip(tile, sums, strict=True)]
+
+
+def _whole(x: Value) -> Value:
+    """LLVM would move the upper half of an operand down, which smlal2 has no need of."""
+    return x if target().dot else opaque(x)
 
 
 def _no_short_sums() -> Value:
@@ -128,10 +150,12 @@ def _widened(sums: Value) -> Value:
 def _matrix_products(tile: Tile, inputs: Sequence[Pointer], lines: Tile, bits: int) -> Tile:
     """smmla takes eight inputs for each of two channels, which are the words of two lines, zipped."""
     tile = swap_matrix_layout(tile)
+    eights = [x.as_type(I64).load(len(lines) * 4 // bits) for x in inputs]
+    rows = list(zip(eights[::2], eights[1::2], strict=True))
+    zipped_inputs = [[opaque(shuffle(a, (at, a.lanes + at), b).bits_as(I8)) for a, b in rows] for at in range(eights[0].lanes)]
     for i in range(0, len(lines), 2):
         for plane in range(8 // bits):
-            eights = [(x.as_type(I64) + (plane * len(lines) + i) // 2).load(1) for x in inputs]
-            pairs = [shuffle(a, (0, 1), b).bits_as(I8) for a, b in zip(eights[::2], eights[1::2], strict=True)]
+            pairs = zipped_inputs[(plane * len(lines) + i) // 2]
             for v, half in np.ndindex(len(tile[0]), 2):
                 order = [2 * half + at for at in (0, 4, 1, 5)]
                 zipped = shuffle(lines[i][v].bits_as(I32), order, lines[i + 1][v].bits_as(I32)).bits_as(U8)

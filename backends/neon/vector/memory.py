@@ -136,6 +136,13 @@ def keep_order(finished: Sequence[Value]) -> None:
     builder().asm(signature, "", f"{kind}," * len(operands) + "~{memory}", operands, side_effect=True)
 
 
+def opaque(x: Value) -> Value:
+    """A whole Neon register, as one that LLVM knows nothing about, and so leaves as it is."""
+    if target().family != "arm":
+        return x
+    return x.like(builder().asm(ir.FunctionType(x.ir.type, [x.ir.type]), "", "=w,0", [x.ir], side_effect=False))
+
+
 def gather(places: list[Pointer]) -> Value:
     """A vector of one element from each place."""
     result = constant(0, places[0].dtype, len(places))
