@@ -152,7 +152,9 @@ def _matrix_products(tile: Tile, inputs: Sequence[Pointer], lines: Tile, bits: i
     tile = swap_matrix_layout(tile)
     eights = [x.as_type(I64).load(len(lines) * 4 // bits) for x in inputs]
     rows = list(zip(eights[::2], eights[1::2], strict=True))
-    zipped_inputs = [[opaque(shuffle(a, (at, a.lanes + at), b).bits_as(I8)) for a, b in rows] for at in range(eights[0].lanes)]
+    zipped_inputs = [
+        [opaque(shuffle(a, (at, a.lanes + at), b).bits_as(I8)) for a, b in rows] for at in range(eights[0].lanes)
+    ]
     for i in range(0, len(lines), 2):
         for plane in range(8 // bits):
             pairs = zipped_inputs[(plane * len(lines) + i) // 2]

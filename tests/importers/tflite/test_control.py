@@ -9,7 +9,7 @@ from armlet.errors import LimitError, ModelError, UnsupportedError
 from armlet.options import Limits
 from tests.importers.tflite.cases import CASES
 from tests.importers.tflite.oracle import assert_matches_litert
-from tests.importers.tflite.writer import Input, Output, Writer
+from tests.importers.tflite.writer import Constant, Input, Output, Writer
 
 each_backend = pytest.mark.parametrize("backends", [["ref"], ["neon", "ref"]], ids=["ref", "neon"])
 BUILTIN = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
@@ -222,6 +222,37 @@ def nested_composites(depth, recursive=False):
 def test_a_composite_runs_its_decomposition():
     (result,) = armlet.load(nested_composites(2), backends=["ref"]).run(PAIR).values()
     assert result.tolist() == [-1, -2]
+
+
+def test_the_attention_composite_becomes_one_kernel():
+    """Its decomposition, as ai-edge-torch writes it: two heads share each key, and the mask is added."""
+    random, model = np.random.default_rng(0), Writer()
+    shapes = {"query": (1, 3, 4, 8), "key": (1, 5, 2, 8), "value": (1, 5, 2, 8), "mask": (1, 1, 3, 5)}
+    feed = {name: random.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
+    query, key, value, mask = arguments = [Input(x) for x in feed.values()]
+    inner = model.subgraph(*arguments)
+
+    def step(name, *inputs, **options):
+        return apply(inner, name, *inputs, output=Output(), **options)
+
+    def turned(x):
+        return step("TRANSPOSE", x, Constant(np.int32([0, 2, 1, 3])))
+
+    def repeated(x):
+        apart = step("RESHAPE", turned(x), Constant(np.int32([1, 2, 1, 5, 8])))
+        wide = step("BROADCAST_TO", apart, Constant(np.int32([1, 2, 2, 5, 8])))
+        return step("RESHAPE", wide, Constant(np.int32([1, 4, 5, 8])))
+
+    scores = step("BATCH_MATMUL", step("MUL", turned(query), Constant(np.float32(0.35))), repeated(key), adj_y=True)
+    weights = step("SOFTMAX", step("ADD", scores, mask), beta=1.0)
+    inner.outputs = [turned(step("BATCH_MATMUL", weights, repeated(value)))]
+    options = {"name": "odml.scaled_dot_product_attention", "decomposition_subgraph_index": inner.index}
+    given = [Input(x, name=name) for name, x in feed.items()]
+    model.main.outputs = model.main.operator("STABLEHLO_COMPOSITE", given, [Output(shape=(1, 3, 4, 8))], **options)
+    fused = armlet.load(model.to_bytes())
+    assert [event.name for event in fused.profile(feed)] == ["Attend"]
+    (wanted,) = armlet.load(model.to_bytes(), ["ref"], optimize=False).run(feed).values()
+    np.testing.assert_allclose(*fused.run(feed).values(), wanted, atol=1e-5)
 
 
 def test_subgraphs_may_not_recur_or_nest_without_bound():
