@@ -4,6 +4,7 @@ A helper waits a few seconds for more work, since starting one takes longer than
 """
 
 import atexit
+import gc
 import os
 import pickle
 import resource
@@ -202,6 +203,7 @@ def serve(build: str) -> None:
         sys.exit("armlet was upgraded or edited while this program ran: restart the program")
     with suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
         score.write("1000")  # if memory runs out, Linux takes this process and spares the program
+    gc.set_threshold(50_000)  # the usual threshold costs a compiler an eighth of its time
     files.mapping_allowed.set(True)
     requests: Any = sys.stdin.buffer
     while requests.peek(1):

@@ -6,7 +6,7 @@ Each engine lives in its own process, so that one's spinning threads never slow 
 import multiprocessing
 import os
 import pickle
-import statistics
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -22,7 +22,7 @@ from armlet.errors import ArmletError
 from armlet.tools import peers
 from armlet.tools.benchmarks.timing import Latency, Sampler, sample, take_turns
 
-_WARM_STARTS = 5
+_WARM_STARTS = 7
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Startup:
 
     cold_seconds: float | None
     """With an empty compile cache. The peers have none."""
+    second_seconds: float | None
+    """With a cache that holds one other model."""
     warm_seconds: float
     peak_bytes: int
 
@@ -89,24 +91,31 @@ def _serve(pipe: Connection, engine: str, job: Job) -> None:
         pipe.send(sample(run, job.feeds, pipe.recv()))
 
 
-def measure_startup(job: Job, engines: Sequence[str]) -> dict[str, Startup]:
-    with tempfile.TemporaryDirectory() as folder:
-        request = Path(folder, "request")
+def measure_startup(job: Job, engines: Sequence[str], earlier: Path) -> dict[str, Startup]:
+    """`earlier` is a cache that holds just one other model, if it exists. It is left with just this one."""
+    with tempfile.TemporaryDirectory(dir=earlier.parent) as folder:
+        request, cache = Path(folder, "request"), Path(folder, "cache")
         request.write_bytes(pickle.dumps((job.path, job.threads, job.backends, job.trusted, job.feeds[0])))
-        first_result = partial(_first_result, request, os.environ | {"ARMLET_CACHE_DIR": str(Path(folder, "cache"))})
-        cold, _ = first_result("armlet")
-        rounds = [{engine: first_result(engine) for engine in engines} for _ in range(_WARM_STARTS)]
+        cold, _ = _first_result(request, cache, "armlet")
+        second = _first_result(request, earlier, "armlet")[0] if earlier.exists() else None
+        rounds = [{engine: _first_result(request, cache, engine) for engine in engines} for _ in range(_WARM_STARTS)]
+        shutil.rmtree(earlier, ignore_errors=True)
+        cache.mkdir(exist_ok=True)
+        cache.rename(earlier)
     return {
         engine: Startup(
             cold if engine == "armlet" else None,
-            statistics.median(starts[engine][0] for starts in rounds),
-            statistics.median_high(starts[engine][1] for starts in rounds),
+            second if engine == "armlet" else None,
+            min(starts[engine][0] for starts in rounds),
+            min(starts[engine][1] for starts in rounds),
         )
         for engine in engines
     }
 
 
-def _first_result(request: Path, environment: dict[str, str], engine: str) -> tuple[float, int]:
+def _first_result(request: Path, cache: Path, engine: str) -> tuple[float, int]:
+    environment = os.environ | {"ARMLET_CACHE_DIR": str(cache)}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package has its bytecode
     command = [sys.executable, "-m", "armlet.tools.benchmarks.first_result", engine, str(request)]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:

@@ -1,6 +1,7 @@
 """`armlet bench`."""
 
 import statistics
+import tempfile
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -86,9 +87,11 @@ def bench(
     elif libraries:
         report[kind] = _measure_libraries(models, rounds)
     else:
-        report["models"] = [
-            _measure_model(spec, backends, threads, trusted, inputs, peers, seconds, startup) for spec in models
-        ]
+        with tempfile.TemporaryDirectory() as folder:
+            earlier = Path(folder, "cache") if startup else None
+            report["models"] = [
+                _measure_model(spec, backends, threads, trusted, inputs, peers, seconds, earlier) for spec in models
+            ]
     ratios = [row["ratio"] for row in report[kind] if row["ratio"]]
     report["geometric_mean"] = statistics.geometric_mean(ratios) if ratios else None
     if as_json:
@@ -135,7 +138,7 @@ def _measure_model(
     inputs: Sequence[str],
     chosen_peers: Sequence[str],
     seconds: float,
-    startup: bool,
+    earlier: Path | None,
 ) -> Row:
     from armlet.tools.benchmarks.models import Job, measure_latency, measure_startup
     from armlet.tools.benchmarks.timing import speedup
@@ -157,7 +160,7 @@ def _measure_model(
     latency, refusals = measure_latency(job, engines, seconds)
     if "armlet" in refusals:
         raise ArmletError(f"{path!r} failed in a process of its own: {refusals['armlet']}")
-    starts = measure_startup(job, list(latency)) if startup else {}
+    starts = measure_startup(job, list(latency), earlier) if earlier else {}
     return {
         "name": Path(path).name,
         "latency": latency,
@@ -175,13 +178,30 @@ def _print_models(report: Row) -> None:
             times = map(duration, (latency.median_seconds, latency.p90_seconds, latency.p99_seconds))
             latencies.append([name, engine, *times, count(latency.calls_per_second), ratio])
             if start := row["startup"].get(engine):
-                times = map(duration, (start.cold_seconds, start.warm_seconds))
+                times = map(duration, (start.cold_seconds, start.second_seconds, start.warm_seconds))
                 starts.append([name, engine, *times, size(start.peak_bytes)])
     print_table(["model", "engine", ">median", ">p90", ">p99", ">calls/s", ">ratio"], latencies, markdown=True)
     if starts:
-        print_table(["model", "engine", ">cold start", ">warm start", ">peak memory"], starts, markdown=True)
+        titles = ["model", "engine", ">cold start", ">after another", ">warm start", ">peak memory"]
+        print_table(titles, starts, markdown=True)
+        _print_startup_ratios(report["models"])
     if refusals := [(row["name"], *refusal) for row in report["models"] for refusal in row["refusals"].items()]:
         print_table(["model", "refused by", "reason"], refusals, markdown=True)
+
+
+def _print_startup_ratios(rows: Sequence[Row]) -> None:
+    """armlet's figures over those of the first peer, which is the format's own runtime."""
+    table = []
+    for row in rows:
+        ours, *others = row["startup"].values()
+        for peer in others[:1]:
+            times = [x and x / peer.warm_seconds for x in (ours.cold_seconds, ours.second_seconds, ours.warm_seconds)]
+            table.append([row["name"], *times, ours.peak_bytes / peer.peak_bytes])
+    if len(table) > 1:
+        columns = [list(filter(None, column)) for column in zip(*table, strict=True)][1:]
+        table += [["geometric mean", *map(statistics.geometric_mean, columns)], ["worst", *map(max, columns)]]
+        cells = [[name, *(f"{x:.2f}" if x else "-" for x in ratios)] for name, *ratios in table]
+        print_table(["over the peer's", ">cold", ">after another", ">warm", ">memory"], cells, markdown=True)
 
 
 def _measure_operators(words: Sequence[str], backend: str, threads: int, seconds: float) -> Row:
