@@ -105,6 +105,14 @@ print(kernels())
     assert python(DOUBLING + code).split() == ["['r-xp']", "[]"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_compiling_and_running_where_no_page_may_become_executable(tmp_path):
+    code = "import ctypes; print(ctypes.CDLL(None).prctl(65, 1, 0, 0, 0) or doubled(3))"  # PR_SET_MDWE
+    if (printed := python(DOUBLING + code, ARMLET_CACHE_DIR=tmp_path)) == "-1":
+        pytest.skip("needs Linux 6.3")
+    assert printed == "6.0"
+
+
 @pytest.mark.aarch64
 def test_code_is_mapped_where_there_are_no_files_in_memory(monkeypatch):
     monkeypatch.delattr("os.memfd_create", raising=False)

@@ -157,8 +157,14 @@ def _compile_here(work: _Work, report: Callable[[int], None]) -> None:
 
 def _loop_nest(unit: Unit) -> LoopNest:
     with needing_packages("compiling kernels"):
-        from armlet.backends.neon.compiler.frontend import loop_nest
+        from llvmlite import binding
 
+        # Importing numba fails where code cannot be made executable, as under MemoryDenyWriteExecute. None is run here.
+        check, binding.check_jit_execution = binding.check_jit_execution, lambda: None
+        try:
+            from armlet.backends.neon.compiler.frontend import loop_nest
+        finally:
+            binding.check_jit_execution = check
     return loop_nest(unit)
 
 
