@@ -4,10 +4,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from armlet.backend import registry
+from armlet.host.sources import build_digest
 from tests.support import ToyBackend
 from tests.tools.models import write_classifier
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+build_digest()  # which may write an entry, so not while a test counts them
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import struct
+import sys
 import time
 import zlib
 from _blake2 import blake2b  # hashlib's own, without the 4 MB of OpenSSL that importing hashlib loads
@@ -44,13 +45,10 @@ def directory() -> str:
     """`ARMLET_CACHE_DIR`, or else armlet's place in the user's cache folder. It is empty if the user has no home."""
     if chosen := os.environ.get("ARMLET_CACHE_DIR"):
         return chosen
-    import platformdirs
-
-    try:
-        usual = platformdirs.user_cache_dir("armlet")
-    except RuntimeError:
-        return ""
-    return usual if os.path.isabs(usual) else ""
+    # As platformdirs has it, whose import would be a tenth of a warm start.
+    usual = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
+    bases = filter(os.path.isabs, (os.environ.get("XDG_CACHE_HOME", ""), usual))
+    return next((os.path.join(base, "armlet") for base in bases), "")
 
 
 def bound() -> int:

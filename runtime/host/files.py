@@ -4,7 +4,7 @@ import mmap
 import os
 import stat
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import BinaryIO
@@ -53,16 +53,25 @@ def external_path(model: str, name: str) -> str | None:
 
 
 def digest(file: BinaryIO) -> bytes:
-    """Of the file's content. The cache remembers it for as long as the system says that the file has not changed."""
+    """Of the file's content."""
     status = os.fstat(file.fileno())
-    # A change within the same tick would leave the times as they are, and a read-only image may have made them up.
-    is_settled = time.time() - status.st_ctime > _TICK_SECONDS and not os.fstatvfs(file.fileno()).f_flag & os.ST_RDONLY
-    if status.st_size < _REMEMBER_FROM_BYTES or not is_settled:
+    if status.st_size < _REMEMBER_FROM_BYTES:
         return cache.stream_digest(pieces(file))
-    key = repr(("digest", status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    return remembered_digest(file.fileno(), [status], lambda: pieces(file))
+
+
+def remembered_digest(
+    place: int | str, statuses: Sequence[os.stat_result], read: Callable[[], Iterable[bytes]]
+) -> bytes:
+    """Of what `read` gives. The cache remembers it for as long as the system says that those files are unchanged."""
+    # A change within the same tick would leave the times as they are, and a read-only image may have made them up.
+    is_fresh = time.time() - max((status.st_ctime for status in statuses), default=0) < _TICK_SECONDS
+    if is_fresh or os.statvfs(place).f_flag & os.ST_RDONLY:
+        return cache.stream_digest(read())
+    key = f"digest {[(x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for x in statuses]}"
     if known := cache.read(key):
         return bytes(known)
-    cache.write(key, found := cache.stream_digest(pieces(file)), needed=False)
+    cache.write(key, found := cache.stream_digest(read()), needed=False)
     return found
 
 
