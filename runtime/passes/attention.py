@@ -161,7 +161,7 @@ def attention_in_pieces(net: Rewriter, layer: Layer) -> Tensor | None:
     softmax, shared, zeroed = found
     if not (scores := _scores(net, softmax.inputs[0])):
         return net.decline("its scores are read elsewhere, or come from more than a product, scales and masks")
-    if shared and (zeroed or net.depends_on(value, softmax.outputs[0])):
+    if shared and (zeroed or net.depend_on([value, *softmax.inputs], softmax.outputs[0])):
         return net.decline("its weights are needed elsewhere, in a way that one layer cannot give")
     (query, query_scale), (key, key_scale) = (_unscaled(net, x) for x in scores.product.inputs)
     own = scores.product.outputs[0].shape[:-2]

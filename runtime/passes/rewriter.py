@@ -116,14 +116,15 @@ class Rewriter(Tracer):
         """Have all readers of `old`, earlier ones included, read `new`, which must not depend on any of them."""
         self._substitutes[old] = new
 
-    def depends_on(self, x: Tensor, source: Tensor) -> bool:
-        needed = {x}
-        for layer in reversed(self.layers):
-            if source in layer.outputs:
-                break
-            if not needed.isdisjoint(layer.outputs):
-                needed.update(layer.inputs)
-        return source in needed
+    def depend_on(self, tensors: Iterable[Tensor], source: Tensor) -> bool:
+        """Whether any of the tensors is computed from `source`, once the substitutes are in place."""
+        pending, seen = list(tensors), set()
+        while pending and source not in seen:
+            if (x := pending.pop()) not in seen:
+                seen.add(x)
+                layer = self._producers.get(self._substitutes.get(x, x))
+                pending += layer.inputs if layer else ()
+        return source in seen
 
     def private_producer(self, x: Tensor, kinds: str = "") -> Layer | None:
         return self.producer(x, kinds) if self.is_private(x) else None

@@ -16,6 +16,7 @@ from armlet.ops.attention import Attention
 
 _FEW_QUERIES = 3
 _MOST_FEW_ROWS = 4
+_TURNS_WORTH_A_COPY = 12
 _UNLIMITED = 2**41
 
 
@@ -69,6 +70,8 @@ def attention(context: Context, op: Attention, layer: Layer) -> None:
     if queries <= _FEW_QUERIES:
         rows = -(-hint(row_count) // -(-hint(row_count) // _MOST_FEW_ROWS))
     turns = -(-row_count // rows)
+    if hint(turns) >= _TURNS_WORTH_A_COPY:  # rows that lie apart fill only some of a cache's sets
+        key, value = (x if same(x.strides[2], x.shape[3]) else dense(context, x) for x in (key, value))
     # The next layer nearly always wants each query's heads side by side.
     outputs = [
         _output(context, y, order) for y, order in zip(layer.outputs, [(0, 2, 1, 3), (0, 1, 2, 3)], strict=False)

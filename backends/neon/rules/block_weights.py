@@ -75,7 +75,7 @@ def _tile_rows(target: Target, as_bytes: bool) -> int:
     """Products of bytes need registers for a block's integer sums, as well as for the totals."""
     if target.family == "arm":
         return (4 if target.dot else 3) if as_bytes else 6
-    return (6 if as_bytes else 10) if target.registers == 32 else 4
+    return (6 if as_bytes else 10) if target.registers == 32 else 3 if as_bytes else 4
 
 
 def _rounded(context: Context, x: View, blocks: Blocks, count: int) -> View:

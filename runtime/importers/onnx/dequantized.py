@@ -10,6 +10,8 @@ from armlet.graph.tensor import TensorInfo
 from armlet.importers.imported import Imported
 from armlet.ops.block_weights import BLOCK_UNIT, pack_codes
 
+_BLOCK_SIZES = range(BLOCK_UNIT, 2**14 + 1, BLOCK_UNIT)
+
 Matrix = tuple[dict[str, int], list[Tensor]]
 """The attributes `bits` and `block_size`, and codes, scales and zero points as MatMulNBits takes them."""
 
@@ -23,7 +25,7 @@ def _matrix(layer: Layer | None, block_axis: int) -> Matrix | None:
     """The weights of a DequantizeLinear whose constant matrix has blocks along the given axis."""
     attributes = _attributes(layer, "DequantizeLinear") or {}
     block = attributes.get("block_size")
-    if not layer or not isinstance(block, int) or block <= 0 or block % BLOCK_UNIT or attributes.get("output_dtype"):
+    if not layer or not isinstance(block, int) or block not in _BLOCK_SIZES or attributes.get("output_dtype"):
         return None
     arrays = [x.value if block_axis else x.value.T for x in layer.inputs if x.value is not None and x.rank == 2]
     if not 2 <= len(arrays) == len(layer.inputs) <= 3 or attributes.get("axis", 1) not in (block_axis, block_axis - 2):

@@ -117,6 +117,14 @@ def in_pieces(middle, after=("Identity", "p", "w"), outputs=("y",), repeats=Fals
     return model([*nodes, node("MatMul", "w,all_v", "y")], feeds, outputs, constants), feeds
 
 
+def test_values_that_come_from_the_weights_make_no_cycle():
+    """Each of two attentions takes its values from the other's weights, so only one can give its own."""
+    feeds = {name: normal(1, 2, 5, 5, seed=seed) for seed, name in enumerate("ab")}
+    steps = [("MatMul", "a,b", "s"), ("Softmax", "s", "p"), ("MatMul", "b,a", "t"), ("Softmax", "t", "q")]
+    steps += [("Neg", "p", "u"), ("Neg", "q", "v"), ("MatMul", "p,v", "y"), ("MatMul", "q,u", "z")]
+    assert_agrees(model([node(*step) for step in steps], feeds, ["y", "z"]), feeds, "neon")
+
+
 SCALED = [("Div", "s,c", "a"), ("Add", "bias,a", "t")]
 
 
