@@ -321,6 +321,13 @@ def narrow_matmul(d):
     return Case(ops.MatMul(), [d.real((d.one(1, 1, 2, 7), depth), "float32"), *constants[: d.number(1, 2)]])
 
 
+def turned_table(d):
+    rows, depth = d.one((16400, 67), (33, 32003))
+    table = d.array((depth, rows), "float16").astype("float32").T
+    indices = np.array([0, rows - 1, *d.rng.integers(-rows, rows, 4)])
+    return Case(ops.Gather(), [TensorHandle.wrap(table, constant=True), TensorHandle.wrap(indices)])
+
+
 def block_matrix(d):
     """The bits, the depth, and the inputs that hold the matrix."""
     bits, block, blocks, channels = d.one(2, 4, 4, 8), d.one(16, 32, 32, 48, 128), d.number(1, 3), d.one(*EDGES)
@@ -364,6 +371,7 @@ CASES = {
     "BlockGemm": [block_matmul, block_extremes],
     "RoundBlocks": [lambda d: block_matmul(d, rounds=True, rows=7)],
     "BlockRows": [block_gather],
+    "PanelRows": [turned_table],
     "PadRows": [lambda d: conv(d, padding=((1, 2),))],
     "WinogradInput": [winograd],
     "WinogradOutput": [winograd],

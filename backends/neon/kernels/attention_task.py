@@ -174,8 +174,8 @@ class Task:
     def add_values(self, block: Block) -> None:
         """sums = sums * shrink + weights @ values, in register tiles of rows by vectors of channels."""
         f, lanes = self.f, self.lanes
-        accumulators, height = 16 if self.target.registers == 32 else 8, min(self.panel, 4)
-        wide = min(self.padded // lanes, max(accumulators // height, 3 if height == 3 else 1))
+        accumulators, height = 16 if self.target.registers == 32 else 12, min(self.panel, 4)
+        wide = min(self.padded // lanes, accumulators // height)
         if self.panel >= 8 and wide * 8 <= accumulators:
             height = 8
         whole = f.width - f.width % (wide * lanes)

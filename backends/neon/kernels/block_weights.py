@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
+from armlet.backends.neon.kernels.embedding import chosen_channel
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.codes import (
     chunk_size,
     has_signed_codes,
     multiplies_bytes,
 )
-from armlet.backends.neon.vector.flow import Register, loop, when
+from armlet.backends.neon.vector.flow import Register, loop
 from armlet.backends.neon.vector.folds import fold_lanes
 from armlet.backends.neon.vector.functions import absolute
 from armlet.backends.neon.vector.memory import Pointer
@@ -23,15 +24,11 @@ from armlet.backends.neon.vector.values import (
     F32,
     I8,
     I32,
-    I64,
     U8,
     Value,
-    as_value,
     at_least,
     constant,
     maximum,
-    minimum,
-    select,
 )
 
 VECTORS = 2
@@ -128,14 +125,8 @@ class BlockRows(Kernel):
     def build(self, target: Target) -> Callable[[Frame], None]:
         @staged
         def one(f: Frame, task: Value) -> None:
-            given = f.indices[task].to(I64)
-            inside = (given >= f.lowest) & (given < f.channels)
-            for _ in when(~inside):
-                f.status[0], f.status[1] = as_value(f.failure), given
-            for _ in when(inside):
-                self._row(
-                    target, f, select(given < 0, given + f.channels, given), f.y + task * f.blocks * self.blocks.size
-                )
+            for panel, lane in chosen_channel(f, task, VECTORS * target.lanes):
+                self._row(target, f, panel, lane, f.y + task * f.blocks * self.blocks.size)
 
         def block_rows(f: Frame) -> None:
             for task in range(f.first, f.last):
@@ -143,11 +134,9 @@ class BlockRows(Kernel):
 
         return block_rows
 
-    def _row(self, target: Target, f: Frame, channel: Value, y: Pointer) -> None:
+    def _row(self, target: Target, f: Frame, panel: Value, lane: Value, y: Pointer) -> None:
         blocks, span, chunk = self.blocks, VECTORS * target.lanes, chunk_size(self.blocks.size)
         (zeros_at, codes_at, block_bytes), lines = blocks.offsets(target), chunk * blocks.bits // 32
-        panel = channel / span
-        lane = channel - maximum(minimum(panel * span, f.channels - span), 0)
         for block in loop(0, f.blocks):
             weights = f.weights + (panel * f.blocks + block) * block_bytes
             scale, zero = widened(weights.as_type(blocks.scale_type)[lane]), constant(blocks.middle(target), F32)

@@ -6,12 +6,13 @@ import numpy as np
 
 from armlet.backends.neon.kernels.block_gemm import BlockGemm
 from armlet.backends.neon.kernels.block_weights import VECTORS, BlockRows, Blocks, RoundBlocks
-from armlet.backends.neon.lowering.context import STATUS, Context, Fields, Fixed
+from armlet.backends.neon.lowering.context import Context, Fields, Fixed
 from armlet.backends.neon.lowering.mapping import dense
 from armlet.backends.neon.lowering.table import lowers
 from armlet.backends.neon.lowering.terms import F32, Epilogue, Lazy, result
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.rules.embedding import index_fields
 from armlet.backends.neon.rules.packing import panel_channels
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.codes import chunk_size, has_signed_codes, multiplies_bytes
@@ -119,10 +120,7 @@ def block_matmul(context: Context, op: BlockMatMul, layer: Layer) -> Lazy:
 
 @lowers(BlockGather, declines=_declines)
 def block_gather(context: Context, op: BlockGather, layer: Layer) -> None:
-    (blocks, fields), channels = _pack(context, op.bits, layer), layer.inputs[1].shape[0]
-    indices, y = dense(context, context.view(layer.inputs[0])), context.output(layer.outputs[0])
-    lowest = -channels if op.from_end and indices.dtype.kind == "i" else 0
-    failure = context.failure([f"index out of range: expected one in [{lowest}, {channels - 1}]"])
-    fields = {**fields, "lowest": lowest}
-    fields = {**fields, "indices": indices, "y": y, "channels": channels, "status": STATUS, "failure": failure}
-    context.emit(BlockRows(blocks), fields, indices.size, y.size)
+    (indices, codes, *_), y = layer.inputs, context.output(layer.outputs[0])
+    blocks, fields = _pack(context, op.bits, layer)
+    fields = {**fields, **index_fields(context, indices, codes.shape[0], op.from_end), "y": y}
+    context.emit(BlockRows(blocks), fields, indices.info.size, y.size)

@@ -71,6 +71,11 @@ def _inner_loop(target: Target, tile: Tile) -> tuple[int, float, int]:
     return registers, slots, totals
 
 
+def narrow_vectors(target: Target, channels: int) -> int:
+    """Narrow weights have panels of one width for any number of rows, so that a decoder's plans share them."""
+    return min(4 if target.registers == 32 else 3, -(-channels // target.lanes))
+
+
 def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width: int, channels: int) -> Tile:
     """The block of output that the kernel sums in registers: so many pixels, by so many vectors of channels.
 
@@ -78,10 +83,7 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
     weights are a panel, over which the row's tiles take turns. A tile that overhangs the edge costs as a whole one.
     """
     costs = {}
-    # Narrow weights have one layout for any number of rows, so that a decoder's plans share them.
-    panel_vectors = (
-        [min(4 if target.registers == 32 else 3, -(-channels // target.lanes))] if choices[0].widens else range(1, 9)
-    )
+    panel_vectors = [narrow_vectors(target, channels)] if choices[0].widens else range(1, 9)
     for arithmetic, vectors, pixels in itertools.product(choices, panel_vectors, range(1, min(width, 14) + 1)):
         tile = Tile(arithmetic, pixels, vectors)
         registers, slots, totals = _inner_loop(target, tile)
@@ -106,7 +108,7 @@ def byte_shift(target: Target, values: np.ndarray) -> int | None:
     return max(high - 127, 0) + min(low - least, 0) if fits else None
 
 
-def _pack(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift: int) -> np.ndarray:
+def pack_panels(weights: Weights, arithmetic: Arithmetic, runs: int, span: int, shift: int) -> np.ndarray:
     """[matrices * panels, n] from values [matrices, channels, runs * depth]."""
     matrices, channels, _ = weights.values.shape
     values = narrowed(weights.values - shift if shift else weights.values, arithmetic.weights)
@@ -160,7 +162,7 @@ def emit_gemm(
     fields: Fields
     if isinstance(weights, Weights):
         shift = (byte_shift(target, weights.values) or 0) if arithmetic.weights == "int8" else 0
-        packed = _pack(weights, arithmetic, len(x.runs), span, shift)
+        packed = pack_panels(weights, arithmetic, len(x.runs), span, shift)
         matrix_strides = [stride * panels * packed.shape[1] for stride in matrix_strides]
         wide = widened_first(context, packed, span, math.prod(shape)) if arithmetic.widens else None
         arithmetic = plain("float32") if wide else arithmetic

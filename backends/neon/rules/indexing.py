@@ -9,6 +9,7 @@ from armlet.backends.neon.lowering.context import STATUS, Context, Fixed
 from armlet.backends.neon.lowering.mapping import copy, dense
 from armlet.backends.neon.lowering.table import lowers, uncomputable
 from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.rules.embedding import emit_tied_embedding
 from armlet.graph import Layer
 from armlet.ops.indexing import Gather, GatherND, ScatterND
 
@@ -16,6 +17,8 @@ from armlet.ops.indexing import Gather, GatherND, ScatterND
 @lowers(Gather, declines=uncomputable)
 @lowers(GatherND, declines=uncomputable)
 def gather(context: Context, op: Gather | GatherND, layer: Layer) -> None:
+    if isinstance(op, Gather) and emit_tied_embedding(context, op, layer):
+        return
     x, indices = (dense(context, context.view(tensor)) for tensor in layer.inputs)
     emit_gathering(context, op, x, indices, context.output(layer.outputs[0]))
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+import armlet
 from armlet.backends.neon.backend import NeonBackend
 from tests.importers.onnx.models import Fed, assert_agrees, i64, model, node, normal, run, run_peer, single, stored
 
@@ -90,6 +91,16 @@ def test_exact_weights_take_half_the_room_in_one_layout_for_any_rows(dtype, held
         assert total_bytes(held()) < 0.6 * total_bytes(weights)
         layouts.add(frozenset(constant.tobytes() for constant in held()))
     assert len(layouts) == 1
+
+
+def test_an_exact_embedding_and_its_tied_product_share_one_narrow_copy(held):
+    table, feeds = (normal(9001, 128) / 8).astype(np.float16).astype(np.float32), {"ids": i64(0, 9000, -70)}
+    nodes = [node("Gather", "table,ids", "x"), node("Transpose", "table", "turned"), node("MatMul", "x,turned", "y")]
+    proto = model(nodes, feeds, ["x", "y"], {"table": table})
+    assert_agrees(proto, feeds, "neon")
+    assert total_bytes(held()) < 0.55 * table.nbytes
+    with pytest.raises(armlet.InputError, match="out of range"):
+        run(proto, {"ids": i64(0, 9001, 0)}, "neon")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])

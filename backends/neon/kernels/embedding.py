@@ -1,0 +1,43 @@
+"""Reading an embedding out of the packed weights of the product that it is tied to."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from armlet.backends.neon.kernels.base import Frame, Kernel, staged
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.flow import loop, when
+from armlet.backends.neon.vector.products import widened
+from armlet.backends.neon.vector.values import I64, Value, as_value, maximum, minimum, select
+
+
+def chosen_channel(f: Frame, task: Value, span: int) -> Iterator[tuple[Value, Value]]:
+    """The panel and lane that an index names. One out of range is reported in `status`, and not used."""
+    given = f.indices[task].to(I64)
+    inside = (given >= f.lowest) & (given < f.channels)
+    for _ in when(~inside):
+        f.status[0], f.status[1] = as_value(f.failure), given
+    for _ in when(inside):
+        channel = select(given < 0, given + f.channels, given)
+        panel = channel / span
+        yield panel, channel - maximum(minimum(panel * span, f.channels - span), 0)
+
+
+@dataclass(frozen=True)
+class PanelRows(Kernel):
+    """The weights of single channels of `Gemm`'s panels, which have `span` each, as float32. A task is an index."""
+
+    span: int
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        @staged
+        def one(f: Frame, task: Value) -> None:
+            for panel, lane in chosen_channel(f, task, self.span):
+                lines = f.weights + ((panel + 1) * f.panel_stride - f.depth * self.span)
+                for at in loop(0, f.depth):
+                    f.y[task * f.depth + at] = widened(lines[at * self.span + lane])
+
+        def panel_rows(f: Frame) -> None:
+            for task in range(f.first, f.last):
+                one(f, task)
+
+        return panel_rows
