@@ -53,7 +53,8 @@ class Attention(Op):
 
     def infer(self, query: TensorInfo, key: TensorInfo, value: TensorInfo, *others: TensorInfo) -> list[TensorInfo]:
         for x in (query, key, value):
-            expect(x.rank == 4 and x.dtype == query.dtype and x.dtype.kind == "f", "floats of one type and rank 4", x)
+            expect(x.rank == 4 and x.dtype.kind == "f", "floats of rank 4", x)
+            expect(x.dtype.name in (query.dtype.name, "float16"), f"keys and values like {query}, or of float16", x)
         (batch, heads, queries, depth), (_, groups, keys, _) = query.shape, key.shape
         expect(key.shape[0] == batch and key.shape[3] == depth, f"keys with the batch and channels of {query}", key)
         expect(groups > 0 and heads % groups == 0, f"keys whose heads divide those of {query}", key)

@@ -295,6 +295,8 @@ def attention(d):
     depth, width, heads = d.one(1, 3, 8, 16, 21, 64, 80), d.one(1, 5, 8, 16, 32, 64, 83), groups * sharing
     shapes = (batch, heads, queries, depth), (batch, groups, keys, depth), (batch, groups, keys, width)
     inputs, weights = [d.real(shape, dtype) for shape in shapes], d.chance(0.3)
+    if d.chance(0.2):
+        inputs[1:] = [d.real(shape, "float16") for shape in shapes[1:]]
     if d.chance():
         shape = [d.one(1, n) for n in (batch, heads, queries)] + [d.one(1, keys, keys, keys)]
         bias = d.array(shape, dtype, special=d.chance(0.3))

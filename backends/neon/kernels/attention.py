@@ -168,7 +168,7 @@ class _KeysInLanes(Task):
         self.panel, self.row_step, self.key_step = form.rows, KEY_BLOCK, 1
 
     def fetch_ahead(self, line: Pointer, stride: Number, length: int) -> None:
-        for at in range(0, length, 16):
+        for at in range(0, length, 64 // line.dtype.itemsize):
             (line + stride * KEY_BLOCK + at).prefetch(level=2)
 
     def load_queries(self) -> None:
@@ -186,7 +186,7 @@ class _KeysInLanes(Task):
                 self.fetch_ahead(k, f.k_row, f.depth)
             totals = Registers([constant(0, F32, lanes)] * (tall * self.panel))
             for at, count in self.vectors(f.depth):
-                loaded = [(k + at).load(lanes, count) for k in keys]
+                loaded = [(k + at).load(lanes, count).to(F32) for k in keys]
                 queries = [(f.queries + row * f.depth + at).load(lanes, count) for row in range(self.panel)]
                 pairs = [(q, k) for q in queries for k in loaded]
                 tile = [(fma(q, k, total), total) for (q, k), total in zip(pairs, totals.get(), strict=True)]

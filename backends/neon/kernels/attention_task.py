@@ -201,7 +201,7 @@ class Task:
                 for key in (start + i for i in range(step)):
                     line = self.values + (block.key + key) * f.v_row + channel
                     self.fetch_ahead(line, f.v_row, sum(counts))
-                    values = [(line + v * lanes).load(lanes, count) for v, count in enumerate(counts)]
+                    values = [(line + v * lanes).load(lanes, count).to(F32) for v, count in enumerate(counts)]
                     weights = self.spread(block.scores + key * self.key_step + row * self.row_step, height)
                     pairs = [(weight, value) for weight in weights for value in values]
                     tile = [fma(weight, value, total) for (weight, value), total in zip(pairs, tile, strict=True)]

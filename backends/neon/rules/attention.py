@@ -61,7 +61,7 @@ def _bits(number: float) -> int:
 
 @lowers(Attention, declines=_declines)
 def attention(context: Context, op: Attention, layer: Layer) -> None:
-    query, key, value = (_floats(context, context.view(x)) for x in layer.inputs[:3])
+    query, key, value = _floats(context, context.view(layer.inputs[0])), *map(context.view, layer.inputs[1:3])
     bias, extents, sinks = op.optional([context.view(x) for x in layer.inputs[3:]])
     (batch, heads, queries, depth), (_, groups, keys, width) = query.shape, value.shape
     heads, groups, depth, width = int(heads), int(groups), int(depth), int(width)
@@ -70,6 +70,8 @@ def attention(context: Context, op: Attention, layer: Layer) -> None:
     if queries <= _FEW_QUERIES:
         rows = -(-hint(row_count) // -(-hint(row_count) // _MOST_FEW_ROWS))
     turns = -(-row_count // rows)
+    # Few rows widen float16 as they read it, so a decoder's cache is not copied.
+    key, value = (x if rows < MANY_ROWS and x.channel_stride == 1 else _floats(context, x) for x in (key, value))
     if hint(turns) >= _TURNS_WORTH_A_COPY:  # rows that lie apart fill only some of a cache's sets
         key, value = (x if same(x.strides[2], x.shape[3]) else dense(context, x) for x in (key, value))
     # The next layer nearly always wants each query's heads side by side.

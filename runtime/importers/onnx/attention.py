@@ -11,7 +11,7 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import Ints, one_of
+from armlet.importers.onnx.common import Ints, one_of, widened
 from armlet.importers.onnx.microsoft import matmul_integer_to_float
 from armlet.importers.onnx.rotary import by_head, joined_heads
 from armlet.importers.onnx.table import converts
@@ -37,7 +37,20 @@ def _visible(net: Tracer, mask: Tensor, batch: int, queries: int, keys: int) -> 
 
 def _after_past(net: Tracer, pasts: Sequence[Tensor | None], key: Tensor, value: Tensor) -> list[Tensor]:
     expect(all(pasts) or not any(pasts), "a past for both keys and values, or for neither", "one")
-    return [net.concat([past, new], 2) if past else new for past, new in zip(pasts, (key, value), strict=True)]
+    pairs = zip(pasts, (key, value), strict=True)
+    return [net.concat([past, as_cached(net, new)], 2) if past else new for past, new in pairs]
+
+
+def as_cached(net: Tracer, x: Tensor) -> Tensor:
+    """New keys or values of float16 are rounded at once, so that their cache never has to be widened."""
+    return net.rounded(x, x.dtype)
+
+
+def attended(net: Tracer, op: ops.Attention, query: Tensor, key: Tensor, value: Tensor, *others: Tensor) -> Tensor:
+    """All but a cache of float16 is widened first."""
+    key, value = (net.unrounded.get(x, x) for x in (key, value))
+    y = net.layer(op, widened(net, query), key, value, *(widened(net, x) for x in others))
+    return net.cast(y, query.dtype)
 
 
 def _scale(given: float | None, query: Tensor) -> float:
@@ -70,7 +83,7 @@ def _masked(
         earlier = net.elementwise("less_equal", net.counting(keys.shape[2], np.int64), own)
         bias, causal = net.where(earlier, bias, float(np.finfo(np.float32).min)), False
     op = ops.Attention(_scale(scale, query), after=0 if causal else None, offset=offset)
-    y = net.layer(op, query, keys, values, *[_of_rank_4(net, bias)] if bias else [])
+    y = attended(net, op, query, keys, values, *[_of_rank_4(net, bias)] if bias else [])
     return [joined_heads(net, y), keys, values]
 
 
@@ -240,7 +253,7 @@ def standard_attention(
     before, after = (None if n < 0 else n for n in (left_window_size, 0 if is_causal else right_window_size))
     factor, offset = _scale(None, query) if scale is None else scale, keys.shape[2] - key.shape[2]
     op = ops.Attention(factor, max(softcap, 0.0), before, after, offset, zero_if_unseeing=True)
-    y = net.layer(op, query, keys, values, *others)
+    y = attended(net, op, query, keys, values, *others)
     return [joined_heads(net, y) if joined else y, keys, values]
 
 

@@ -10,7 +10,7 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.attention import extent_of
+from armlet.importers.onnx.attention import as_cached, attended, extent_of
 from armlet.importers.onnx.common import one_of
 from armlet.importers.onnx.rotary import angles_at, by_head, joined_heads, positions_from, rotated
 from armlet.importers.onnx.table import converts
@@ -80,6 +80,7 @@ def group_query_attention(
         assert cos is not None and sin is not None
         angles = angles_at(net, cos, sin, position_ids or positions)
         query, key = (rotated(net, x, angles[0], angles[1], rotary_interleaved) for x in (query, key))
+    key, value = as_cached(net, key), as_cached(net, value)
     offset, appended = past_key.shape[2] if past_key else 0, False
     if past_key and past_value and offset:
         # A total that is only known to the running model is taken to be that of a cache that grows.
@@ -100,4 +101,4 @@ def group_query_attention(
         inputs.append(sinks or net.full((num_heads,), 0, query.info))
     window = local_window_size - 1 if local_window_size > 0 else None, 0 if causal else None
     op = ops.Attention(scale or 1 / math.sqrt(depth), softcap, *window, offset, appended, zero_if_unseeing=True)
-    return [joined_heads(net, net.layer(op, *inputs)), key, value]
+    return [joined_heads(net, attended(net, op, *inputs)), key, value]

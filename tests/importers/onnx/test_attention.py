@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import armlet
-from tests.importers.onnx.models import Fed, assert_agrees, f32, i64, model, node, normal, run, single
+from tests.importers.onnx.models import Fed, assert_agrees, f32, i64, model, node, normal, run, run_peer, single
 
 both_backends = pytest.mark.parametrize("backend", ["ref", "neon"])
 
@@ -58,6 +58,17 @@ def test_new_keys_go_where_each_items_length_says(lengths, total, backend):
 def test_a_length_that_does_not_fit_the_cache_is_an_error(length, message, backend):
     with pytest.raises(armlet.InputError, match=message):
         run(*grouped(1, 9, [length]), backend)
+
+
+def test_a_cache_of_float16_is_read_as_it_is():
+    query, key, value = (Fed(normal(1, 1, 32, seed=seed).astype(np.float16)) for seed in range(3))
+    pasts = [Fed(normal(1, 2, 4000, 16, seed=seed).astype(np.float16)) for seed in range(2)]
+    sizes, operator = (Fed(np.int32([4000])), np.int32(4001)), "com.microsoft.GroupQueryAttention"
+    proto, feeds = single(operator, query, key, value, *pasts, *sizes, outputs=3, num_heads=2, kv_num_heads=2)
+    # A call has room for its two outputs, and not for a wider copy.
+    got = run(proto, feeds, "neon", limits=armlet.Limits(arena_bytes=3 * pasts[0].array.nbytes))
+    for ours, wanted in zip(got, run_peer(proto, feeds), strict=True):
+        np.testing.assert_allclose(ours, wanted, atol=1e-3, strict=True)
 
 
 def multi_head(*operands, **attributes):
