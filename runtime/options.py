@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, field
-from typing import Literal
 
 from armlet.errors import LimitError, OptionError
 from armlet.host.cpus import allowed_cpus, usable_cpus
@@ -29,9 +28,11 @@ class Limits:
             _require_count(f"the limit {name}", value, least=0)
 
     def check(self, limit: str, amount: int, what: str) -> None:
-        allowed = getattr(self, limit)
-        if amount > allowed:
-            raise LimitError(f"{what} is {amount:,}, past the limit of {allowed:,}; Limits({limit}=...) raises it")
+        if amount > getattr(self, limit):
+            raise LimitError(self.complaint(limit, amount, what))
+
+    def complaint(self, limit: str, amount: int, what: str) -> str:
+        return f"{what} is {amount:,}, past the limit of {getattr(self, limit):,}; Limits({limit}=...) raises it"
 
 
 def _rewrites_from_environment() -> int | None:
@@ -50,11 +51,6 @@ class Options:
     """The instruction set, core or board to compile for. None means this machine."""
     optimize: bool = True
     """Rewrite and fuse layers. Without it, each layer runs as a workload of its own."""
-    any_size: bool | Literal["batch"] = False
-    """Other input sizes will follow, so a backend should compile code that serves them all.
-
-    "batch" says that they will differ only on their first axis.
-    """
     limits: Limits = Limits()
     rewrites: int | None = field(default_factory=_rewrites_from_environment)
     """Stop optimising a graph after this many rewrites, to find the one that gives a wrong result."""

@@ -176,15 +176,18 @@ class Interpreter:
         self._resources = _Resources()
         self._loans: WeakValueDictionary[int, _Loan] = WeakValueDictionary()
         self._shapes = {name: tuple(self._tensors[index]["shape"]) for name, index in self._inputs.items()}
-        self._sizes_seen: list[dict[str, tuple[int, ...]]] = [dict(self._shapes)]
         self._release()
 
-    def _resize(self) -> None:
-        """The file's size and the first other get kernels of their own. A script that goes on resizing shares some."""
-        if len(self._sizes_seen) == 1 and self._shapes not in self._sizes_seen:
-            self._sizes_seen.append(dict(self._shapes))
+    def _output_shapes(self) -> dict[str, tuple[int, ...]]:
+        """For the present input shapes. Once one is resized, the model takes any extents, and plans as it needs."""
+        inputs = self.model.inputs
+        if all(x.shape == self._shapes[x.name] for x in inputs) and all(x.ranked for x in self.model.outputs):
+            return {}
         with _as_interpreter_error():
-            self.model = self.model.with_shapes(self._shapes, any_size=self._shapes not in self._sizes_seen)
+            opened = {name: (None,) * len(shape) for name, shape in self._shapes.items()}
+            if any(x.signature != opened[x.name] for x in inputs):
+                self.model = self.model.with_shapes(opened)
+            return self.model.output_shapes(self._shapes) or {}
 
     def _release(self) -> None:
         self._is_allocated = False
@@ -195,12 +198,11 @@ class Interpreter:
     def allocate_tensors(self) -> None:
         if self._is_allocated:
             return
-        if any(info.shape != self._shapes[info.name] for info in self.model.inputs):
-            self._resize()
+        shapes = {x.name: tuple(max(n, 0) for n in x.shape) for x in self.model.outputs} | self._output_shapes()
         _reset_variable_tensors(self.model)
-        self._feed = {info.name: np.zeros(info.shape, info.dtype) for info in self.model.inputs}
+        self._feed = {x.name: np.zeros(self._shapes[x.name], x.dtype) for x in self.model.inputs}
         self._buffers = {self._inputs[name]: array for name, array in self._feed.items()}
-        self._results = {x.name: np.zeros(np.maximum(x.shape, 0).astype(int), x.dtype) for x in self.model.outputs}
+        self._results = {x.name: np.zeros(shapes[x.name], x.dtype) for x in self.model.outputs}
         self._is_allocated = True
 
     def resize_tensor_input(self, input_index: int, tensor_size: Iterable[int], strict: bool = False) -> None:

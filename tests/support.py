@@ -124,13 +124,13 @@ class ToyBackend(armlet.Backend):
         self.ordinary_calls = 0
 
     def supports(self, layer):
-        return armlet.Support("it is dynamic" if isinstance(layer.op, ops.Dynamic) else "")
+        return armlet.Support("it is dynamic" if isinstance(layer.op, ops.Dynamic | ops.Nested) else "")
 
     def create_workload_factory(self, options=None):
         return ToyFactory(self, options)
 
     def precompile(self, graph, options):
-        self.compiled.append((self.fingerprint(options), options.any_size))
+        self.compiled.append(self.fingerprint(options))
 
         def packed(x):
             return x if x.value is None else Tensor(x.info, x.value.ravel()[::-1].copy().reshape(x.shape))
@@ -171,7 +171,7 @@ class ToyWorkload(armlet.Workload):
         for handle, result in zip(self.descriptor.outputs, results, strict=True):
             working_memory.write(handle, result)
 
-    def direct_call(self, inputs, outputs):
+    def direct_call(self, inputs, outputs, memory):
         wanted = {name: (x.shape, x.dtype) for name, x in zip(inputs, self.descriptor.op.inputs, strict=True)}
 
         def call(given):

@@ -7,6 +7,7 @@ from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target
 from armlet.backends.neon.workloads import NeonWorkloadFactory
 from armlet.errors import needing_packages
 from armlet.graph import Graph, Layer
+from armlet.graph.sizes import any_symbols
 from armlet.host.sources import source_digest
 from armlet.options import Options
 
@@ -22,7 +23,11 @@ class NeonBackend(Backend):
         with needing_packages("compiling kernels"):
             from armlet.backends.neon.lower import reason_to_decline
 
-        return Support(reason_to_decline(layer))
+        with any_symbols():
+            return Support(reason_to_decline(layer))
+
+    def takes_sizes(self, options: Options) -> bool:
+        return options.optimize  # without it, layers are only compiled as their workloads are made
 
     def create_workload_factory(self, options: Options | None = None) -> WorkloadFactory:
         return NeonWorkloadFactory(self, options or Options())
@@ -30,7 +35,8 @@ class NeonBackend(Backend):
     def precompile(self, graph: Graph, options: Options) -> Program:
         from armlet.backends.neon.lower import link, lower
 
-        return link(lower(graph, chosen_target(options), options))
+        with any_symbols():
+            return link(lower(graph, chosen_target(options), options))
 
     def fingerprint(self, options: Options) -> str:
         return _build(chosen_target(options))

@@ -3,18 +3,27 @@
 LINE = 128
 """Words that different threads write lie this far apart: some cores fetch cache lines in pairs."""
 
+# A program's words start with its status: a step's report of failure, the value at fault, and `context.FALL_BACK`.
+FIRST_STEP = LINE
+# A step. FRAME is an offset in the words. Its tasks may be divided at multiples of GRAIN, and a chunk should have
+# FEWEST grains. A step with a JUMP runs alone, and goes on that many bytes away if its kernel gives anything but zero.
+KERNEL, FRAME, TASKS, GRAIN, FEWEST, CYCLES, JUMP = range(0, 56, 8)
+STEP_BYTES = 56
+# A link of a chain. They follow its frame. NEEDS is an address as a frame has them, and the other two are offsets.
+LINK_STEP, NEEDS, TASKS_PER_ROW, ROW_BYTES, WINDOW = range(0, 40, 8)
+LINK_BYTES = 40
+# An instruction that works out sizes is four 32-bit numbers: one of these, where its result goes, and two registers.
+STORE, ADD, MULTIPLY, DIVIDE, MIN, MAX = range(6)
+
 # A job: one working memory's run of a program.
-PHASES, PHASE_COUNT, CHUNKS, TEAM, POOL, SHARE, TIMES, CLOCK, TENSOR_COUNT, STATUS = range(0, 80, 8)
+WORDS, THREADS, POOL, SHARE, TIMES, CLOCK, SLOTS, CYCLES_PER_MEMBER, CYCLES_PER_CHUNK, BLOCK = range(0, 80, 8)
+RESUME, PAUSE_AFTER, NOW = range(80, 104, 8)
 DONE = LINE
 FIRST_MEMBER = 2 * LINE
 # A member of the team of threads that runs a job.
 CLAIMED, BASES, MAILBOX = 0, LINE, LINE + 8
 MEMBER_BYTES = 2 * LINE
-# A phase is (first chunk, team size, chunks for each member). Chunk i is the calls from CHUNKS[i] up to CHUNKS[i + 1].
-PHASE_BYTES = 24
-MOST_CHUNKS = 1 << 16
-# A call is (function, frame, first task, last task).
-CALL_BYTES = 32
+MOST_CHUNKS_PER_MEMBER = 4
 
 # The process's pool of workers.
 ACTIVE_CALLS, WORKERS, CPUS = range(0, 24, 8)

@@ -9,16 +9,15 @@ from armlet.ops.precompiled import Precompiled
 
 SLOT_BITS = 14
 """An address in a frame is `offset << SLOT_BITS | slot`. Each thread has a table with a base address for each slot."""
-ABSOLUTE, ARENA, SCRATCH = range(3)
-WINDOWS = range(3, 8)
+ABSOLUTE, ARENA, SCRATCH, WORDS = range(4)
+"""The last is the job's own copy of `Program.words`."""
+WINDOWS = range(4, 9)
 """Slots for the tensors inside a chain, of which only a few rows exist at a time."""
 FIRST_TENSOR = WINDOWS.stop
-"""The inputs' slots start here, and the outputs' follow."""
+"""The inputs' slots start here, and the outputs' follow. After those come the views that move as the program runs."""
 
 SLACK = 512
 """Bytes that may be read past the end of anything but an input or an output."""
-STATUS_BYTES = 64
-"""The arena starts with three words: a step's report of failure, the value at fault, and `context.FALL_BACK`."""
 
 
 class Code(NamedTuple):
@@ -32,35 +31,24 @@ class Code(NamedTuple):
     """Each function that it calls, and where in the image the loader is to write its address."""
 
 
-class Band(NamedTuple):
-    """How a step's output divides into rows, and what each row needs from the step before it in a chain."""
-
-    tasks_per_row: int
-    row_bytes: int
-    needs: np.ndarray
-    """[rows, 2]: the range of bytes of the previous step's output. Both ends only ever grow."""
-
-
-class Step(NamedTuple):
-    code: int
-    frame: int
-    """Where its arguments start in `Program.frames`."""
-    tasks: int
-    grain: int
-    """Its tasks may be divided at multiples of this, into parts that are no smaller."""
-    band: Band | None = None
-
-
 class Phase(NamedTuple):
-    """Work that threads share, and finish before the next begins: one step, or a chain that runs band by band."""
+    """What a profile says of a step."""
 
-    steps: tuple[Step, ...]
-    band_rows: int
-    cycles: int
-    """A rough cost, which decides how many threads are worth waking."""
     title: str
     layers: tuple[str, ...]
     multiply_adds: int
+
+
+class Failure(NamedTuple):
+    """What a status means."""
+
+    layer: str
+    operator: str
+    message: str
+    numbers: tuple[int, ...] = ()
+    """Sizes, to go between the message's braces."""
+    is_limit: bool = False
+    """Otherwise an input is at fault, and the step reports the value too."""
 
 
 class Launcher(NamedTuple):
@@ -69,7 +57,6 @@ class Launcher(NamedTuple):
     run: int
     share: int
     worker: int
-    slide: int
     direct: int
 
 
@@ -80,11 +67,22 @@ class Program(Precompiled):
     code: tuple[Code, ...]
     launcher: Launcher
     phases: tuple[Phase, ...]
-    frames: np.ndarray
+    words: np.ndarray
+    """The status, the steps, their frames, and the registers in which sizes are worked out. See `layout`."""
+    kernel_words: np.ndarray
+    """[n, 2]: a word, and the kernel whose address goes there."""
+    constant_words: np.ndarray
+    """[n, 2]: a word, and the constant whose address is to be added to it, as an offset is to a slot."""
+    symbol_words: np.ndarray
+    """[n, 2]: a word, and the symbol whose value goes there before each call."""
     constants: tuple[np.ndarray, ...]
-    relocations: np.ndarray
-    """[n, 2]: a word of `frames`, and the constant whose address is to be added to it."""
+    slots: int
     arena_bytes: int
     scratch_bytes: int
-    failures: tuple[tuple[str, str, str], ...]
-    """The layer, operator and message for each status above zero."""
+    """For each thread."""
+    longest_step: int | None
+    """In cycles, if that is the same in every call."""
+    looping_cycles: int
+    """The most that its loops can take."""
+    failures: tuple[Failure, ...]
+    """For each status above zero."""

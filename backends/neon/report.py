@@ -13,6 +13,7 @@ from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.lower import lower
 from armlet.backends.neon.lowering.linking import unit_of
 from armlet.graph import Graph, numbered
+from armlet.graph.sizes import any_symbols
 from armlet.graph.tensor import TensorInfo
 from armlet.options import Options
 
@@ -25,7 +26,8 @@ def assembly(graph: Graph, target: str | None = None) -> list[tuple[str, str]]:
     wanted = [*graph.outputs.values(), *(x for layer in set(graph.layers).difference(layers) for x in layer.inputs)]
     inputs = dict.fromkeys(x for layer in layers for x in layer.inputs if x not in made and x.value is None)
     outputs = dict.fromkeys(x for x in wanted if x in made)
-    context = lower(Graph(numbered(inputs), numbered(outputs), layers), chosen_target(options), options)
+    with any_symbols():
+        context = lower(Graph(numbered(inputs), numbered(outputs), layers), chosen_target(options), options)
     names: dict[Unit, dict[str, None]] = {}
     for call in context.calls:
         names.setdefault(unit_of(call, context.target), {}).update(dict.fromkeys(layer.name for layer in call.layers))

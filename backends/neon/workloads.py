@@ -13,13 +13,14 @@ from armlet.backend.interface import WorkloadFactory
 from armlet.backend.profiling import Event
 from armlet.backend.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload
 from armlet.backends.neon.detection import host
-from armlet.backends.neon.launch.direct import arrays_are_as_expected, builtin_function
-from armlet.backends.neon.launch.job import Job, LoadedProgram
+from armlet.backends.neon.launch.direct import addresses, arrays_are_as_expected, builtin_function
+from armlet.backends.neon.launch.job import CYCLES_BETWEEN_PAUSES, Job, LoadedProgram
 from armlet.backends.neon.program import Program
 from armlet.backends.neon.targets import TARGETS
 from armlet.errors import OptionError
 from armlet.graph import Graph, numbered
-from armlet.host.memory import contiguous
+from armlet.graph.formulas import bound
+from armlet.host.memory import Arena, contiguous
 
 
 class NeonWorkloadFactory(WorkloadFactory):
@@ -68,12 +69,8 @@ class ProgramWorkload(Workload):
                 f"this machine ({host().cpu}) cannot run the target {target.name} for {target.system}: "
                 f"its own is {host().target.name} for {host().target.system}"
             )
-        self.program, self._inputs, self._threads = program, inputs, threads
+        self.program, self._inputs, self._tensors = program, inputs, [*inputs, *descriptor.outputs]
         self._loaded = LoadedProgram(program, threads)
-
-    @cached_property
-    def _loaded_for_timing(self) -> LoadedProgram:
-        return LoadedProgram(self.program, self._threads, each_phase=True)
 
     @cached_property
     def _bound_jobs(self) -> list[Job]:
@@ -81,8 +78,9 @@ class ProgramWorkload(Workload):
         given, arrays = self._arrays(WorkingMemory({handle: handle.array for handle in self.descriptor.outputs}))
         if any(map(operator.is_not, given, arrays)):
             return []
-        job = Job(self._loaded)
-        job.bind(arrays)
+        job, self._bound_arena = Job(self._loaded), Arena()
+        job.prepare((), self._bound_arena)
+        job.tensors[:] = addresses(arrays)
         return [job]
 
     def execute(self) -> None:
@@ -100,20 +98,21 @@ class ProgramWorkload(Workload):
 
     def profile(self, working_memory: WorkingMemory, backend: str) -> list[Event]:
         start = time.perf_counter()
-        stamps = self._run(working_memory, timed=True).tolist()
-        return [
-            Event(phase.title, phase.layers, backend, start + begin, end - begin, phase.multiply_adds)
-            for phase, begin, end in zip(self.program.phases, stamps, stamps[1:], strict=False)
-        ]
+        events, seconds = [], self._run(working_memory, timed=True).tolist()
+        for (title, layers, work), spent in zip(self.program.phases, seconds, strict=True):
+            events.append(Event(title, layers, backend, start, spent, bound(work, working_memory.sizes)))
+            start += spent
+        return events
 
     def _run(self, memory: WorkingMemory, timed: bool) -> Any:
-        loaded = self._loaded_for_timing if timed else self._loaded
-        job = memory.scratch.get(self)
-        if job is None or job.loaded is not loaded:
-            job = memory.scratch[self] = Job(loaded)
+        job = memory.scratch.get(self) or memory.scratch.setdefault(self, Job(self._loaded))
+        job.prepare(memory.sizes, memory.arena)
+        if memory.is_planned:
+            job.tensors[:] = addresses([memory.arrays[handle] for handle in self._tensors])
+            return job.timed() if timed else job.run()
         given, arrays = self._arrays(memory)
-        job.bind(arrays)
-        result = (job.timed if timed else job.run)()
+        job.tensors[:] = addresses(arrays)
+        result = job.timed() if timed else job.run()
         for output, written in list(zip(given, arrays, strict=True))[len(self._inputs) :]:
             if written is not output:
                 output[...] = written
@@ -130,7 +129,8 @@ class ProgramWorkload(Workload):
             arrays.append(output if in_place else np.empty(output.shape, output.dtype))
         return inputs + outputs, arrays
 
-    def direct_call(self, inputs: Sequence[str], outputs: Sequence[str]) -> DirectCall | None:
-        if len(inputs) != len(self._inputs) or not arrays_are_as_expected():
+    def direct_call(self, inputs: Sequence[str], outputs: Sequence[str], memory: WorkingMemory) -> DirectCall | None:
+        may_pause = bound(self.program.looping_cycles, memory.sizes) >= CYCLES_BETWEEN_PAUSES
+        if may_pause or len(inputs) != len(self._inputs) or not arrays_are_as_expected():
             return None
-        return builtin_function(Job(self._loaded), [*inputs, *outputs])
+        return builtin_function(Job(self._loaded), [*inputs, *outputs], memory.sizes, memory.arena)

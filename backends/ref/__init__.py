@@ -13,6 +13,7 @@ from armlet.backend.workload import QueueDescriptor, WorkingMemory, Workload
 from armlet.backends.ref.table import FUNCTIONS
 from armlet.errors import in_layer
 from armlet.graph import Layer
+from armlet.graph.formulas import bound_layer, sizes_in
 from armlet.ops.custom import REGISTERED, Custom
 from armlet.options import Options
 
@@ -28,6 +29,9 @@ class RefBackend(Backend):
             return Support("no function is registered for it; see armlet.register_operator")
         return Support("" if type(layer.op) in FUNCTIONS else "it has no reference function")
 
+    def takes_sizes(self, options: Options) -> bool:
+        return True
+
     def create_workload_factory(self, options: Options | None = None) -> WorkloadFactory:
         return RefWorkloadFactory(self, options or Options())
 
@@ -42,7 +46,7 @@ class RefBackend(Backend):
 class RefWorkloadFactory(WorkloadFactory):
     def __init__(self, backend: Backend, options: Options) -> None:
         super().__init__(backend, options)
-        self._draws = itertools.count()  # shared, since the trips of an unrolled loop have the same seed
+        self._draws = itertools.count()  # shared, since a model's layers may have the same seed
 
     def build(self, descriptor: QueueDescriptor) -> Workload:
         return RefWorkload(descriptor, self._draws)
@@ -53,10 +57,12 @@ class RefWorkload(Workload):
         super().__init__(descriptor)
         self._layer = descriptor.as_layer()
         self._draws = draws
+        self._is_general = any(sizes_in([descriptor.op, *(x.info for x in (*descriptor.inputs, *descriptor.outputs))]))
 
     def execute_async(self, working_memory: WorkingMemory) -> None:
         descriptor = self.descriptor
         arrays = [working_memory[handle] if descriptor.op.reads_data else np.empty(0) for handle in descriptor.inputs]
         arguments = arrays if descriptor.op.repeatable else [*arrays, next(self._draws)]
-        for handle, result in zip(descriptor.outputs, RefBackend.evaluate(self._layer, arguments), strict=True):
+        layer = bound_layer(self._layer, working_memory.sizes) if self._is_general else self._layer
+        for handle, result in zip(descriptor.outputs, RefBackend.evaluate(layer, arguments), strict=True):
             working_memory.write(handle, result)

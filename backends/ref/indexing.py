@@ -1,6 +1,7 @@
 """Layers that address elements through indices."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from armlet.backends.ref.table import from_real, implements, to_real
 from armlet.errors import InputError
 from armlet.graph import Layer
 from armlet.graph.quantization import centered, multiplier, rescale
-from armlet.ops.indexing import Gather, GatherND, NonZero, Resample, ScatterND
+from armlet.ops.indexing import Coordinates, DynamicSlice, Gather, GatherND, Resample, ScatterND, UpdateSlice
+from armlet.ops.resize import ResizeTaps
 
 
 def checked(indices: np.ndarray, extent: int, from_end: bool) -> np.ndarray:
@@ -60,17 +62,43 @@ def scatter_nd(op: ScatterND, layer: Layer, x: np.ndarray, indices: np.ndarray, 
     return from_real(slices, info).reshape(x.shape)
 
 
-@implements(NonZero)
-def non_zero(op: NonZero, layer: Layer, x: np.ndarray) -> np.ndarray:
-    return np.argwhere(to_real(x, layer.inputs[0].info))
+def _window(x: np.ndarray, axes: Sequence[int], shape: Sequence[int], starts: Sequence[np.ndarray]) -> np.ndarray:
+    index = [slice(None)] * x.ndim
+    for axis, start in zip(axes, starts, strict=True):
+        first = checked(start, x.shape[axis] - shape[axis] + 1, from_end=False).item()
+        index[axis] = slice(first, first + shape[axis])
+    return x[tuple(index)] if index else x
+
+
+@implements(DynamicSlice)
+def dynamic_slice(op: DynamicSlice, layer: Layer, x: np.ndarray, *starts: np.ndarray) -> np.ndarray:
+    return _window(x, op.axes, op.shape, starts)
+
+
+@implements(UpdateSlice)
+def update_slice(op: UpdateSlice, layer: Layer, x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> np.ndarray:
+    result = x.copy()
+    _window(result, op.axes, update.shape, starts)[...] = update
+    return result
+
+
+@implements(Coordinates)
+def coordinates(op: Coordinates, layer: Layer, x: np.ndarray) -> np.ndarray:
+    found = np.argwhere(x)[: op.count]
+    return np.pad(found, [(0, op.count - len(found)), (0, 0)])
 
 
 @implements(Resample)
-def resample(op: Resample, layer: Layer, x: np.ndarray) -> np.ndarray:
+def resample(op: Resample, layer: Layer, x: np.ndarray, *tables: np.ndarray) -> np.ndarray:
     source, output = layer.inputs[0].info, layer.outputs[0].info
     x = centered(x, source).astype(np.float32) if source.quantization else to_real(x, source)
-    for axis, indices, weights in zip(op.axes, op.indices, op.weights, strict=True):
-        rows = np.moveaxis(x, axis, -1)
+    for axis, indices, weights in zip(op.axes, op.indices or tables[::2], op.weights or tables[1::2], strict=True):
+        rows, indices = np.moveaxis(x, axis, -1), np.clip(indices, 0, x.shape[axis] - 1)
         terms = [rows[..., indices[:, tap]] * weights[:, tap].astype(x.dtype) for tap in range(indices.shape[1])]
         x = np.moveaxis(sum(terms[1:], terms[0]), -1, axis)
     return rescale(x, multiplier(output, source)[0], output) if source.quantization else from_real(x, output)
+
+
+@implements(ResizeTaps)
+def resize_taps(op: ResizeTaps, layer: Layer) -> tuple[np.ndarray, np.ndarray]:
+    return op.tables()

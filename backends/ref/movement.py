@@ -4,7 +4,7 @@ import numpy as np
 
 from armlet.backends.ref.table import implements
 from armlet.graph import Layer
-from armlet.ops.movement import BroadcastTo, Concat, Pad, Rank, Reshape, Shape, StridedSlice, Transpose
+from armlet.ops.movement import BroadcastTo, Concat, Count, Pad, Rank, Reshape, Shape, Sizes, StridedSlice, Transpose
 
 
 @implements(Shape)
@@ -15,6 +15,16 @@ def shape(op: Shape, layer: Layer, x: np.ndarray) -> np.ndarray:
 @implements(Rank)
 def rank(op: Rank, layer: Layer, x: np.ndarray) -> np.ndarray:
     return np.array(layer.inputs[0].rank, op.dtype)
+
+
+@implements(Sizes)
+def sizes(op: Sizes, layer: Layer) -> np.ndarray:
+    return np.array(op.values, np.int64)
+
+
+@implements(Count)
+def count(op: Count, layer: Layer) -> np.ndarray:
+    return np.arange(op.length)
 
 
 @implements(Reshape)

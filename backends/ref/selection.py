@@ -5,13 +5,13 @@ import numpy as np
 from armlet.backends.ref.detection import ordered_corners, overlaps
 from armlet.backends.ref.table import implements
 from armlet.graph import Layer
-from armlet.ops.selection import Distinct, NonMaxSuppression, Survivors
+from armlet.ops.selection import Distinct, Survivors
 
 
 @implements(Survivors)
 def survivors(op: Survivors, layer: Layer, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
     corners = ordered_corners(boxes)
-    chosen = np.full(Survivors.infer(op, *(x.info for x in layer.inputs)).shape, -1)
+    chosen = np.full(layer.outputs[0].shape, -1)
     for batch, label in np.ndindex(scores.shape[:2] if chosen.size else (0, 0)):
         score = scores[batch, label]
         left = np.arange(score.size) if op.score_threshold is None else np.flatnonzero(score > op.score_threshold)
@@ -22,12 +22,6 @@ def survivors(op: Survivors, layer: Layer, boxes: np.ndarray, scores: np.ndarray
             chosen[batch, label, place] = left[0]
             left = left[1:][~(overlaps(corners[batch, left[0]], corners[batch, left[1:]]) > op.iou_threshold)]
     return chosen
-
-
-@implements(NonMaxSuppression)
-def non_max_suppression(op: NonMaxSuppression, layer: Layer, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    chosen = survivors(op, layer, boxes, scores)
-    return np.column_stack([np.argwhere(chosen >= 0)[:, :2], chosen[chosen >= 0]])
 
 
 @implements(Distinct)

@@ -20,7 +20,7 @@ def _axis_taps(axis: WindowAxis) -> Iterator[tuple[int, slice, slice]]:
     """(tap, outputs, input cells) for each tap of the window that meets data. Padding is never stored or visited."""
     taps: Iterable[int] = range(axis.window)
     if axis.window > axis.size + axis.output:
-        first, end = axis.tap_bounds()
+        first, end = axis.tap_ranges()
         taps = sorted({tap for bounds in zip(first, end, strict=True) for tap in range(*bounds)})
     for tap in taps:
         offset = tap * axis.dilation - axis.before

@@ -32,6 +32,10 @@ class Backend(ABC):
     @abstractmethod
     def create_workload_factory(self, options: Options | None = None) -> WorkloadFactory: ...
 
+    def takes_sizes(self, options: Options) -> bool:
+        """Whether its layers' extents may be symbols (see `armlet.graph.sizes`). If not, each size is planned anew."""
+        return False
+
     def precompile(self, graph: Graph, options: Options) -> Precompiled | None:
         """One layer to replace a run of supported layers. None leaves a workload for each."""
         return None

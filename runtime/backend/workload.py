@@ -14,8 +14,9 @@ from armlet.backend.profiling import Event
 from armlet.errors import InputError, expect, in_layer
 from armlet.graph import Layer, Tensor
 from armlet.graph.descriptor import Op
+from armlet.graph.formulas import bound
 from armlet.graph.tensor import Quantization, TensorInfo
-from armlet.host.memory import allocate, contiguous, is_broadcast
+from armlet.host.memory import Arena, allocate, contiguous, is_broadcast
 from armlet.options import Options
 
 DirectCall = Callable[[Any], dict[str, np.ndarray] | None]
@@ -113,6 +114,11 @@ class WorkingMemory:
         self.arrays = {handle: handle.checked(array) for handle, array in (arrays or {}).items()}
         self.scratch: dict[Workload, Any] = {}
         """Whatever each workload keeps between its calls with this memory."""
+        self.arena = Arena()
+        self.sizes: Sequence[int] = ()
+        """The values of the symbols, in a plan that serves many sizes."""
+        self.is_planned = False
+        """Whether a plan has bound every handle to a contiguous array of the right kind, with no output on an input."""
 
     def __getitem__(self, handle: TensorHandle) -> np.ndarray:
         bound = self.arrays.get(handle)
@@ -131,7 +137,9 @@ class WorkingMemory:
         return array
 
     def write(self, handle: TensorHandle, result: np.ndarray) -> None:
-        if handle.info.is_open:
+        if self.is_planned:
+            self.arrays[handle][...] = result
+        elif handle.info.is_open or handle.info.is_symbolic:
             self.arrays[handle] = np.array(result, handle.info.dtype, order="C")
         else:
             self.output(handle)[...] = result
@@ -140,18 +148,18 @@ class WorkingMemory:
 class Workload(ABC):
     def __init__(self, descriptor: QueueDescriptor) -> None:
         self.descriptor = descriptor
-        self._own_scratch: Any = None
+        self._own: tuple[Any, Arena] | None = None
 
     def execute(self) -> None:
         """Run on the descriptor's own handles."""
         outputs = self.descriptor.outputs
         memory = WorkingMemory({handle: handle.array for handle in outputs if not handle.info.is_open})
-        # Only the scratch is kept: the memory names this workload, and a cycle would delay freeing its weights.
-        scratch, self._own_scratch = self._own_scratch, None
+        # The memory itself is not kept: it names this workload, and a cycle would delay freeing its weights.
+        (scratch, memory.arena), self._own = self._own or (None, memory.arena), None
         if scratch is not None:
             memory.scratch[self] = scratch
         self.execute_async(memory)
-        self._own_scratch = memory.scratch.get(self)
+        self._own = memory.scratch.get(self), memory.arena
         for handle in outputs:
             handle._array = memory[handle]
 
@@ -166,12 +174,14 @@ class Workload(ABC):
         self.execute_async(working_memory)
         seconds = time.perf_counter() - start
         work = descriptor.op.multiply_adds([h.info for h in descriptor.inputs], [h.info for h in descriptor.outputs])
+        work = bound(work, working_memory.sizes)
         return [Event(descriptor.op.kind, (descriptor.name,), backend, start, seconds, work)]
 
-    def direct_call(self, inputs: Sequence[str], outputs: Sequence[str]) -> DirectCall | None:
+    def direct_call(self, inputs: Sequence[str], outputs: Sequence[str], memory: WorkingMemory) -> DirectCall | None:
         """A shortcut for a workload that is a whole model, if the backend has one.
 
         It maps a dict of the named inputs (or the only one, bare) to a dict of fresh outputs. It gives None, for the
         caller to take the ordinary way, unless every array is exactly as planned and the run succeeds.
+        It serves the sizes of `memory`, and keeps that memory's arena for itself.
         """
         return None

@@ -2,23 +2,70 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Iterable, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from armlet.building.open_shapes import open_outputs
 from armlet.building.plain import PlainMethods
 from armlet.building.tracer import infer_outputs
 from armlet.building.weighted import WeightedMethods
-from armlet.errors import expect, in_layer
+from armlet.errors import ArmletError, expect, in_layer
 from armlet.graph import Layer, State, Tensor
 from armlet.graph.descriptor import Op
-from armlet.graph.tensor import Quantization, TensorInfo
+from armlet.graph.sizes import Symbols
+from armlet.graph.tensor import OPEN, Quantization, TensorInfo
+from armlet.ops.movement import Reshape
 
 
 def _require_new(kind: str, name: str, taken: Container[str]) -> None:
     expect(isinstance(name, str) and name not in taken, f"a new {kind} name", repr(name))
+
+
+def _open_outputs(op: Op, inputs: Sequence[Tensor], like: Sequence[TensorInfo]) -> list[TensorInfo]:
+    """What can be said of a layer's outputs while extents or ranks are open. Each call checks it with its own."""
+    op.check_parameters()
+    if not all(x.info.ranked for x in inputs):
+        for rank in range(9):
+            with suppress(ArmletError):
+                ranked = [x if x.info.ranked else Tensor(x.info.replace(shape=[OPEN] * rank)) for x in inputs]
+                return [info.replace(shape=None) for info in _open_outputs(op, ranked, like)]
+        return [info.replace(shape=None) for info in like or [inputs[0].info]]
+    # A layer may treat large extents one way and small ones another, as a slice does.
+    found = [infos for size in (5040, 2) if (infos := _symbolic_outputs(op, inputs, like, size))]
+    if not found:  # it takes only particular sizes
+        return [info.replace(shape=op.shape if isinstance(op, Reshape) else None) for info in like or [inputs[0].info]]
+    return [
+        a.replace(shape=[n if type(n) is type(m) is int and n == m else OPEN for n, m in zip(a.shape, b.shape)])  # noqa: B905
+        if a.ranked and a.rank == b.rank
+        else a.replace(shape=None)
+        for a, b in zip(found[0], found[-1], strict=True)
+    ]
+
+
+def _symbolic_outputs(op: Op, inputs: Sequence[Tensor], like: Sequence[TensorInfo], size: int) -> list[TensorInfo]:
+    """Nothing, if the layer refuses this size for its open extents. An error that no size would mend is raised."""
+    hints = dict.fromkeys(range(1, 1 + sum(x.shape.count(OPEN) for x in inputs)), size)
+    for _ in range(len(hints) + 1):
+        with Symbols().active() as symbols:
+            extents = (symbols.new(hint, low=1) for hint in hints.values())
+            shapes = [[next(extents) if n == OPEN else n for n in x.shape] for x in inputs]
+            sized = [Tensor(x.info.replace(shape=shape), x.value) for x, shape in zip(inputs, shapes, strict=True)]
+            try:
+                return infer_outputs(op, sized, like)
+            except ArmletError as error:
+                # The sizes that were ruled out on the way are those that might have fitted.
+                ruled_out = [(guard.terms, value) for guard in symbols.guards.values() for value in guard.excluded]
+                if not ruled_out and all(
+                    guard.high == math.inf and guard.low <= 2 for guard in symbols.guards.values()
+                ):
+                    error.args = (f"{error} (with {size} for each open extent)",)
+                    raise
+        wanted = {terms[0][0][0][1]: value for terms, value in ruled_out if len(terms) == len(terms[0][0]) == 1}
+        hints |= {symbol: value for symbol, value in wanted.items() if symbol in hints and value > 0}
+    return []
 
 
 class Network(WeightedMethods, PlainMethods):
@@ -73,7 +120,7 @@ class Network(WeightedMethods, PlainMethods):
             typed = isinstance(like, Sequence) and all(isinstance(info, TensorInfo) for info in like)
             expect(typed, "a TensorInfo for each output in `like`", repr(like))
             is_open = any(x.info.is_open for x in inputs)
-            infos = open_outputs(op, inputs, like) if is_open else infer_outputs(op, inputs, like, name)
+            infos = _open_outputs(op, inputs, like) if is_open else infer_outputs(op, inputs, like, name)
         outputs = tuple(Tensor(info.replace(name=name)) for info in infos)
         self.layers.append(Layer(op, inputs, outputs, name))
         return list(outputs)

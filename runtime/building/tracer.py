@@ -1,205 +1,200 @@
 """Turns layers of any kind into the core layers that backends run, for known input shapes.
 
-Composite layers are expanded, shapes are inferred, and whatever is constant (shape arithmetic included) is folded.
+A branch or a loop whose shapes are fixed becomes one core layer that holds its graphs, each traced once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from armlet import ops
-from armlet.backend.registry import evaluate
-from armlet.errors import ModelError, expect, in_layer
-from armlet.graph import Graph, Layer, Tensor
-from armlet.graph.descriptor import Op, check_input_count
+from armlet.building.arithmetic import is_small
+from armlet.building.inlining import Inliner
+from armlet.building.loops import APPENDERS, Appender, LoopParts, count_trips
+from armlet.building.values import Misjudged, NeedsData, NeedsInputs
+from armlet.errors import ArmletError, expect
+from armlet.graph import Graph, Layer, Tensor, numbered
+from armlet.graph.descriptor import Op
+from armlet.graph.sizes import Unknown, any_symbols, at_most, is_known, maximum, minimum
 from armlet.graph.tensor import TensorInfo
 from armlet.ops.base import Composite, Dynamic
-from armlet.ops.builder import Operand
-from armlet.ops.expander import Expander
-from armlet.options import Limits
+from armlet.ops.expander import Step, Tensors
 
-_MOVES = (ops.BroadcastTo, ops.Concat, ops.Gather, ops.GatherND, ops.Pad, ops.Reshape, ops.StridedSlice, ops.Transpose)
-
-
-@dataclass
-class NeedsData(Exception):
-    """Tracing cannot go on until the graph so far has run: it needs a tensor's value, or a dynamic layer's outputs."""
-
-    subject: Tensor | Layer
+_ROOM_FOR_SCANS = 64 << 20
+"""Bytes set aside for what a loop of unknown length scans. Pages that no trip reaches are never touched."""
 
 
-class Tracer(Expander):
-    def __init__(self, limits: Limits | None = None) -> None:
-        super().__init__(limits)
-        self.name = ""
-        """The name that new layers take: that of the source layer they come from."""
-        self.answers: list[list[Tensor]] = []
-        """What earlier runs found out for each `NeedsData` that the layer being replayed raised, in order."""
-        self.defers_rounding = False
-        """Whether new float16 layers work in float32 and pass that on. An importer sets it, for one of its layers."""
-        self.unrounded: dict[Tensor, Tensor] = {}
-        """The float32 tensor behind each float16 result of such layers. A rounding that nothing reads is pruned."""
-        self._widened: dict[Tensor, Tensor] = {}
-        self._depth = 0
-        self._added = 0
+class _Unfixed(Exception):
+    """A shape differs between branches or trips."""
 
-    def value(self, tensor: Tensor) -> np.ndarray:
-        """The data of a tensor that decides shapes or parameters.
 
-        If it is not constant, the graph so far is run first, and what follows is planned anew for each value.
-        """
-        value = tensor.value if tensor.value is not None else self._ask(tensor)[0].value
-        assert value is not None
-        return value
+class Tracer(Inliner):
+    def branch(self, condition: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]) -> list[Tensor]:
+        expect(condition.info.size == 1, "a condition with one element", f"shape {condition.shape}")
+        with self.scope():
+            if not self.knows(condition):
+                with self.attempt():
+                    return self._both_ways(self.cast(condition, bool), then, otherwise)
+        chosen = then if self.value(condition).item() else otherwise
+        return list(chosen())
 
-    def rounded(self, x: Tensor, dtype: DTypeLike) -> Tensor:
-        """A cast whose rounding to float16 is never deferred."""
-        with self._deferring(False):
-            return self.cast(self.unrounded.get(x, x), dtype)
+    def _both_ways(self, condition: Tensor, *ways: Callable[[], Tensors]) -> list[Tensor]:
+        graphs = []
+        for way in ways:
+            with self.apart() as layers:
+                graphs.append(Graph({}, numbered(way()), layers).pruned())
+        first, second = ([x.info for x in graph.outputs.values()] for graph in graphs)
+        if first != second or not first:
+            raise _Unfixed
+        closed, captured = _closed(graphs)
+        return self.layer_outputs(ops.Branch(closed), condition, *captured)
 
-    def deferred(self, wide: Tensor) -> Tensor:
-        """A float32 tensor as float16, for any reader but a layer that defers its rounding too."""
-        narrow = self.rounded(wide, np.float16)
-        self.unrounded[narrow] = wide
-        return narrow
+    def scan(self, step: Step, states: Tensors, sequences: Tensors, reverse: bool = False) -> tuple[Tensors, Tensors]:
+        trips, order = sequences[0].shape[0], slice(None, None, -1 if reverse else 1)
+        if trips == 0:
+            _, outputs = step(states, [self.full(x.shape[1:], 0, x.info) for x in sequences])
+            return states, [self.full((0, *y.shape), 0, y.info) for y in outputs]
+        if trips == 1:
+            states, outputs = step(states, [self.index(x, 0) for x in sequences])
+            return states, [self.expand_dims(y, [0]) for y in outputs]
+        wide, narrow = (self._wide, self.deferred) if self.defers_rounding else (lambda x: x, lambda x: x)
+        initial, sequences = [wide(x) for x in states], [self.index(x, order) for x in sequences]
+        with self.apart() as layers:
+            trip, carried = Tensor(TensorInfo((), np.int64)), [Tensor(x.info) for x in initial]
+            given = [y if y.dtype == x.dtype else narrow(y) for x, y in zip(states, carried, strict=True)]
+            new, outputs = step(given, [self.gather(x, trip) for x in sequences])
+            results = [self.constant(True), *map(wide, (*new, *outputs))]
+        assert [x.info for x in results[1 : 1 + len(carried)]] == [x.info for x in carried]
+        _, *results = self._repeat(Graph(numbered([trip, *carried]), numbered(results), layers), True, initial, trips)
+        results = [y if y.dtype == x.dtype else narrow(y) for x, y in zip((*new, *outputs), results, strict=True)]
+        return results[: len(states)], [self.index(y, order) for y in results[len(states) :]]
 
-    def beside(self, x: Tensor, operand: Operand) -> Tensor:
-        if self.defers_rounding and x.dtype == np.float16 and isinstance(operand, float):
-            return self.deferred(self.constant(operand, np.float32))
-        return super().beside(x, operand)
+    def loop(
+        self, op: ops.Loop, condition: Tensor, arguments: Tensors, appenders: Mapping[str, Appender] = APPENDERS
+    ) -> list[Tensor]:
+        infos = op.infer(condition.info, *(x.info for x in arguments))
+        with self.scope():
+            place, results = self._next_place(), None
+            if place not in self.answers:
+                parts = LoopParts.of(op, appenders)
+                with self.scope(), self.attempt():
+                    results = self._fixed_loop(parts, condition, arguments)
+            if results is None:
+                return self._ask(Layer(op, (condition, *arguments), tuple(map(Tensor, infos)), self.name), place)
+            count, *results = results
+            if len(results) > len(parts.changing):  # what was scanned is as long as the trips that were made
+                count, *results = self.computed(count, *results)
+                made = slice(*self.integers(count))
+                results[len(parts.changing) :] = [self.index(y, made) for y in results[len(parts.changing) :]]
+            return parts.outputs(self, arguments, results)
 
-    def inline(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
-        expect(len(arguments) == len(graph.inputs), f"{len(graph.inputs)} arguments for a subgraph", len(arguments))
-        self._depth += 1
-        self.limits.check("nesting", self._depth, "the nesting of subgraphs")
-        traced = dict(zip(graph.inputs.values(), arguments, strict=True))
-        outer = self.name
-        for layer in graph.layers:
-            self.replay(layer, traced)
-        self.name = outer
-        self._depth -= 1
-        return [resolve(tensor, traced) for tensor in graph.outputs.values()]
+    def _fixed_loop(self, parts: LoopParts, condition: Tensor, arguments: Tensors) -> list[Tensor]:
+        """The count of trips, the values that change, and the stacks."""
+        initial = [arguments[position] for position in parts.changing]
+        with self.apart() as layers:
+            trip, carried = Tensor(TensorInfo((), np.int64)), [Tensor(x.info) for x in initial]
+            changed = dict(zip(parts.changing, carried, strict=True))
+            going, *results = self.inline(parts.trip, [changed.get(i, x) for i, x in enumerate(arguments)])
+        new, scanned = results[: len(carried)], results[len(carried) :]
+        truths = all(x.info.size == 1 and x.dtype == bool for x in (condition, going))
+        if not truths or [x.info for x in new] != [x.info for x in carried] or not parts.suits(arguments, scanned):
+            raise _Unfixed
+        counters = {}  # for each value that every trip moves by one amount: where it starts, and that amount
+        for start, before, after in zip(initial, carried, new, strict=True):
+            if is_small(before.info) and before.info.size == 1 and before.dtype != bool:
+                (first,), (now,), (then,) = (self.formula(x) or [] for x in (start, before, after))
+                if is_known(first) and type(then - now) is int:
+                    counters[now] = first, then - now
+        trips, is_exact = count_trips(self, going, Graph(layers=layers).producers(), counters)
+        if not self.knows(condition) or not all(map(is_known, self.formula(condition) or [])):
+            is_exact = False
+        elif not self.value(condition).item():
+            return [self.constant(0), *initial, *(self.full((0, *y.shape), 0, y.info) for y in scanned)]
+        most, overrun = self.limits.loop_trips, ""
+        if is_exact and trips is not None:
+            self.limits.check("loop_trips", trips, "the loop's trip count")
+            condition = going = self.constant(True)
+        else:
+            if scanned:
+                room = min(_ROOM_FOR_SCANS, self.limits.tensor_bytes, self.limits.arena_bytes // 8)
+                most = minimum(most, maximum(room // maximum(sum(y.info.nbytes for y in scanned), 1), 1))
+                if trips is None or not at_most(trips, most):
+                    if not self.may_speculate:
+                        raise _Unfixed
+                    self.speculates = True
+            trips, overrun = (
+                most if trips is None else minimum(trips, most),
+                self.limits.complaint("loop_trips", self.limits.loop_trips + 1, "the loop's trip count"),
+            )
+        # A plain count of the trips is the trip number, and need not be carried.
+        plain = [
+            x
+            for x in carried
+            if is_small(x.info) and x.info.size == 1 and counters.get(*self.formula(x) or []) in [(0, 1)]
+        ]
+        with self.apart() as prologue:
+            numbers = {x: self.cast(self.reshape(trip, x.shape), x.dtype) for x in plain}
+        kept = [i for i, x in enumerate(carried) if x not in numbers]
+        outputs = numbered([going, *(new[i] for i in kept), *scanned])
+        body = Graph(numbered([trip, *(carried[i] for i in kept)]), outputs, layers).substituted(
+            lambda x: numbers.get(x, x)
+        )
+        body.layers[:0] = prologue
+        count, *results = self._repeat(body, condition, [initial[i] for i in kept], trips, overrun)
+        count = count if overrun else self.constant(trips)
+        last = dict(zip(kept, results, strict=False))
+        finals = [last.get(i) or self.cast(self.reshape(count, x.shape), x.dtype) for i, x in enumerate(carried)]
+        return [count, *finals, *results[len(kept) :]]
 
-    def replay(self, layer: Layer, traced: dict[Tensor, Tensor]) -> None:
-        """Add a layer of another graph. `traced` maps that graph's tensors to this one's, and gains the outputs."""
-        self.name = layer.name or self.name
-        with in_layer(self.name, layer.op.kind), self._deferring(False):
-            inputs = tuple(resolve(tensor, traced) for tensor in layer.inputs)
-            chooses = layer.op.retypes or isinstance(layer.op, Composite)
-            outputs = self._append(layer.op, inputs, None, [x.info for x in layer.outputs] if chooses else ())
-            expect(len(outputs) >= len(layer.outputs), f"at most {len(outputs)} outputs", len(layer.outputs))
-        traced.update(zip(layer.outputs, outputs, strict=False))
-
-    def _append(self, op: Op, inputs: tuple[Tensor, ...], name: str | None, like: Sequence[TensorInfo]) -> list[Tensor]:
-        self._added += 1
-        self.limits.check("layers", self._added, "the number of layers")
-        if isinstance(op, Composite):
-            op.check_parameters()
-            check_input_count(type(op).expand, len(inputs), leading=2)
-            outer, self.like = self.like, like
-            result = op.expand(self, *inputs)
-            self.like = outer
-            return [result] if isinstance(result, Tensor) else list(result)
-        # An empty tensor has only one possible value, so what depends on nothing else folds.
-        inputs = tuple(x if x.info.size else Tensor(x.info, np.empty(x.shape, x.dtype)) for x in inputs)
-        infos = op.output_infos([x.info for x in inputs], like[0] if like else None)
-        layer = Layer(op, inputs, tuple(map(Tensor, infos)), name or self.name)
-        if isinstance(op, Dynamic):
-            return self._ask(layer)
-        for info in infos:
-            self.check_size(info)
-        if _changes_nothing(layer):
-            return [inputs[0]]
-        if self.defers_rounding and self._would_round(layer):
-            return self._in_float32(layer)
-        if all(info.size == 0 for info in infos):
-            return [Tensor(info, np.empty(info.shape, info.dtype)) for info in infos]
-        if op.repeatable and (not op.reads_data or all(x.value is not None for x in inputs)):
-            return self._fold(layer)
-        self.layers.append(layer)
-        return list(layer.outputs)
+    def _repeat(
+        self, body: Graph, condition: Tensor | bool, initial: Tensors, trips: int, overrun: str = ""
+    ) -> Tensors:
+        graphs, captured = _closed([body.pruned()])
+        return self.layer_outputs(ops.Repeat(graphs, len(initial), trips, overrun), condition, *initial, *captured)
 
     @contextmanager
-    def _deferring(self, defers: bool) -> Iterator[None]:
-        outer, self.defers_rounding = self.defers_rounding, defers
+    def apart(self) -> Iterator[list[Layer]]:
+        """New layers go to a list of their own. They cannot wait for data, since they may never run."""
+        outer = self.layers, self._widened, self._may_ask
+        self.layers, self._widened, self._may_ask = [], dict(self._widened), False
         try:
-            yield
+            yield self.layers
         finally:
-            self.defers_rounding = outer
+            self.layers, self._widened, self._may_ask = outer
 
-    def _would_round(self, layer: Layer) -> bool:
-        """Values that float16 holds exactly are moved as they are, so that a table of embeddings stays narrow."""
-        if isinstance(layer.op, ops.Reinterpret) or not layer.op.reads_data:
-            return False
-        if any(x in self.unrounded for x in layer.inputs):
-            return True
-        return not isinstance(layer.op, _MOVES) and any(y.dtype == np.float16 for y in layer.outputs)
-
-    def _in_float32(self, layer: Layer) -> list[Tensor]:
-        with self._deferring(False):
-            inputs = tuple(map(self._wide, layer.inputs))
-            first = layer.outputs[0].info
-            first = first.replace(dtype=np.float32) if first.dtype == np.float16 else first
-            if isinstance(layer.op, ops.Cast):
-                results = [self.cast(inputs[0], first.dtype)]
-            else:
-                results = self._append(layer.op, inputs, layer.name, [first])
-        return [self.deferred(y) if y.dtype != x.dtype else y for x, y in zip(layer.outputs, results, strict=True)]
-
-    def _wide(self, x: Tensor) -> Tensor:
-        if x.dtype != np.float16 or x in self.unrounded:
-            return self.unrounded.get(x, x)
-        if x not in self._widened:  # once, for weights that many layers share
-            self._widened[x] = self.cast(x, np.float32)
-        return self._widened[x]
-
-    def _fold(self, layer: Layer) -> list[Tensor]:
-        for tensor, value in zip(layer.outputs, evaluate(layer), strict=True):
-            tensor.value = value
-        if isinstance(layer.op, ops.Dequantize):
-            layer.outputs[0].dequantized_from = layer.inputs[0]
-        elif isinstance(layer.op, ops.Transpose | ops.Reshape) and (stored := layer.inputs[0].dequantized_from):
-            try:
-                layer.outputs[0].dequantized_from = self.layer(layer.op, stored)
-            except ModelError:
-                layer.outputs[0].dequantized_from = None  # the reshape breaks up the quantised axis
-        return list(layer.outputs)
-
-    def _ask(self, subject: Tensor | Layer) -> list[Tensor]:
-        if not self.answers:
-            raise NeedsData(subject)
-        return self.answers.pop(0)
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """What cannot be traced ahead of its data is dropped, with all that it assumed. An error may be in code that
+        never runs, and otherwise comes up again when it does.
+        """
+        guards, speculates = dict(self.symbols.guards), self.speculates
+        with suppress(NeedsData, Misjudged, Unknown, _Unfixed, ArmletError):
+            yield
+            return
+        self.symbols.guards, self.speculates = guards, speculates
 
 
-def resolve(tensor: Tensor, traced: dict[Tensor, Tensor]) -> Tensor:
-    if tensor in traced:
-        return traced[tensor]
-    expect(tensor.value is not None, "a tensor that this network defines before its use", repr(tensor.info.name))
-    return tensor
-
-
-def _changes_nothing(layer: Layer) -> bool:
-    op = layer.op
-    if not layer.inputs or layer.inputs[0].info != layer.outputs[0].info:
-        return False
-    if isinstance(op, ops.Transpose):
-        return list(op.permutation) == list(range(len(op.permutation)))
-    if isinstance(op, ops.StridedSlice):
-        return min(op.strides, default=1) > 0
-    return isinstance(op, ops.Reshape | ops.BroadcastTo | ops.Pad | ops.Concat | ops.Cast | ops.Reinterpret)
+def _closed(graphs: Sequence[Graph]) -> tuple[tuple[Graph, ...], list[Tensor]]:
+    """The graphs with what they read from outside as further inputs, and those tensors."""
+    captured: dict[Tensor, None] = {}
+    for graph in graphs:
+        own = {*graph.inputs.values(), *graph.producers()}
+        read = [*(x for layer in graph.layers for x in layer.inputs), *graph.outputs.values()]
+        captured |= {x: None for x in read if x not in own and x.value is None}
+    opened = [Graph(numbered([*graph.inputs.values(), *captured]), graph.outputs, graph.layers) for graph in graphs]
+    return tuple(graph.substituted(lambda x: Tensor(x.info) if x in captured else x) for graph in opened), [*captured]
 
 
 def infer_outputs(op: Op, inputs: Sequence[Tensor], like: Sequence[TensorInfo], name: str = "") -> list[TensorInfo]:
     """The outputs of any layer on inputs of known shape, without computing anything that is not constant."""
-    if not isinstance(op, Composite):
+    if isinstance(op, Dynamic) or not isinstance(op, Composite):
         return op.output_infos([x.info for x in inputs], like[0] if like else None)
     try:
-        return [x.info for x in Tracer().layer_outputs(op, *inputs, name=name, like=like)]
-    except NeedsData:
+        with any_symbols():
+            return [x.info for x in Tracer().layer_outputs(op, *inputs, name=name, like=like)]
+    except (NeedsData, NeedsInputs):
         expect(like, "`like` to give the output types of a layer whose shapes depend on data", "none")
         return [info.replace(shape=None) for info in like]

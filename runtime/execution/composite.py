@@ -23,7 +23,7 @@ class QueueDescriptor(workload.QueueDescriptor):
         return super().inferred_outputs(declared)
 
     def decomposed(self, backend: str, options: Options) -> Workload | None:
-        return GraphWorkload(self, backend, options) if isinstance(self.op, ops.Composite | ops.Loop) else None
+        return GraphWorkload(self, backend, options) if isinstance(self.op, ops.Composite) else None
 
 
 class GraphWorkload(Workload):
@@ -37,7 +37,7 @@ class GraphWorkload(Workload):
         self._inputs = dict(zip(graph.inputs, variable.values(), strict=True))
         infos = {name: x.info for name, x in graph.inputs.items()}
         self._executable = Executable(lambda: graph, infos, replace(options, backends=(backend,)))
-        self._executable.first_segment(tuple(info.shape for info in infos.values()))
+        self._executable.prepare({name: info.shape for name, info in infos.items()})
 
     def execute_async(self, working_memory: WorkingMemory) -> None:
         arrays = {name: contiguous(working_memory[x]) for name, x in self._inputs.items()}

@@ -1,91 +1,89 @@
-"""Running a network on inputs of any shape, through a bounded cache of plans."""
+"""Running a network on inputs of any shape: a call takes, for each segment, a plan whose guards it passes."""
 
 from __future__ import annotations
 
 import time
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from armlet import ops
-from armlet.backend.profiling import Event, Placement
+from armlet.backend.profiling import Event
 from armlet.backend.registry import get_backend
 from armlet.backend.workload import QueueDescriptor, TensorHandle, WorkingMemory
-from armlet.errors import UnsupportedError, expect, in_layer
+from armlet.errors import ArmletError, InputError, LimitError, expect, in_layer, needing_packages
 from armlet.execution.plan import Arrays, Observer, Plan
 from armlet.graph import Graph, Layer, Tensor
-from armlet.graph.tensor import TensorInfo
-from armlet.host import cache
+from armlet.graph.formulas import bound_layer
+from armlet.graph.tensor import Shape, TensorInfo
 from armlet.host.forking import Locked
-from armlet.host.memory import contiguous, peak_bytes, return_freed_memory
+from armlet.host.memory import Arena, contiguous, return_freed_memory
 from armlet.options import Options
-from armlet.planning.planned import Pause, PlannedGraph, PlannedSegment, Progress, lifetimes
-from armlet.storage.codec import encode
-from armlet.storage.plans import PlanStore
+from armlet.planning.conditions import Aspect, Conditions, Example, can_vary
+from armlet.planning.planned import RUNTIME, Pause, PlannedSegment, Progress
+from armlet.storage.plans import Offer, PlanStore, name_of
 
 if TYPE_CHECKING:
-    from armlet.passes.journal import Journal
+    from armlet.planning.planner import Planner
 
-CACHED_PLANS = 32
-IDLE_ARENA_BYTES = 32 << 20
-"""What plans other than the latest may keep. Waking one that needs more costs little beside running it."""
+MOST_VARIANTS = 32
+"""Of one segment, in memory. Only a network that pins what varies comes near it."""
 
-DynamicCall = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+DynamicCall = Callable[[Sequence[np.ndarray], Sequence[int]], list[np.ndarray]]
+
+
+@dataclass(eq=False)
+class Variant:
+    """One of a segment's plans. It is loaded when a call first passes its guards."""
+
+    offer: Offer
+    planned: PlannedSegment = field(init=False)
+    plan: Plan | None = None
+    dynamic: DynamicCall | None = None
+    """Runs the layer that it pauses at, on its inputs that are not constant."""
+    following: Segment | None = None
+    has_served: bool = False
+
+    @property
+    def conditions(self) -> Conditions:
+        return self.offer.conditions
 
 
 @dataclass(eq=False)
 class Segment:
-    name: str
-    """A digest of the shapes and values that lead here, which is the same in every process."""
-    start: Progress
+    key: str
+    progress: Progress
+    persists: bool
+    """Whether its plans may be stored, as those that lead to it were."""
+    variants: list[Variant] = field(default_factory=list)
+    """The latest first, which is the most general. The list is replaced, never changed, so calls need no lock."""
+    cautious: Segment | None = None
+    open_inputs: list[str] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.open_inputs = [name for name, info in self.progress.infos.items() if can_vary(info)]
+
+    def find(self, arrays: Mapping[str, np.ndarray], among: Sequence[Variant]) -> tuple[Variant, list[int]] | None:
+        extents = [0]
+        for name in self.open_inputs:
+            extents += arrays[name].shape
+        for variant in among:
+            if (sizes := variant.offer.conditions.sizes(extents, arrays)) is not None:
+                return variant, sizes
+        return None
+
+
+class Bound(NamedTuple):
+    """A plan, with its symbols' values in one call."""
+
+    segment: Segment
+    variant: Variant
     plan: Plan
-    placement: tuple[Placement, ...]
-    pause: Pause | None
-    dynamic: DynamicCall | None
-    """Runs the layer that the segment pauses at, on its inputs that are not constant."""
-
-    @property
-    def subjects(self) -> tuple[str, ...]:
-        return self.pause.subjects if self.pause else ()
-
-
-def optimized(graph: Graph, options: Options, journal: Journal | None = None) -> Graph:
-    from armlet.passes import Journal, optimize
-
-    return optimize(graph, options.limits, journal or Journal(options.rewrites)) if options.optimize else graph
-
-
-def plan_graph(graph: Graph, options: Options) -> PlannedGraph:
-    """Optimise core layers of known shape, and give them to backends."""
-    from armlet.planning.assignment import assign_backends
-
-    graph = optimized(graph, options)
-    needed = peak_bytes(lifetimes(graph).values()) + sum(x.info.nbytes for x in graph.outputs.values())
-    options.limits.check("arena_bytes", needed, "the working memory of one call, in bytes,")
-    return assign_backends(graph, options)
-
-
-def plan_segment(network: Graph, progress: Progress, options: Options) -> PlannedSegment:
-    from armlet.planning.assignment import place
-    from armlet.planning.segments import trace
-
-    traced = trace(network, progress, options.limits)
-    planned, pause = plan_graph(traced.graph, options), traced.pause
-    if pause is None or not isinstance(layer := pause.question, Layer):
-        return PlannedSegment(planned, pause)
-    if not isinstance(layer.op, ops.Loop):
-        return PlannedSegment(planned, pause, place([layer], options)[0])
-    captured = [(x.dtype, x.quantization, x.value) for x in layer.inputs[1 + layer.op.carried :]]
-    carried = [(x.dtype, x.quantization) for x in layer.inputs[: 1 + layer.op.carried]]
-    try:
-        body = encode((layer.op.body, carried, captured), {}, options.backends)
-    except UnsupportedError:  # it has a layer class of the user's own, so it is never stored, or shared
-        body = f"unique {time.monotonic_ns()} {id(layer)}"
-    return PlannedSegment(planned, pause, loop_body=body)
+    sizes: list[int]
 
 
 class Executable(Locked):
@@ -101,124 +99,171 @@ class Executable(Locked):
     ) -> None:
         """An input that is given as a tensor is that constant. `scope` names the loop bodies that this lies in."""
         super().__init__()
-        self.network = network
-        self.inputs = inputs
-        self.options = options
-        self._variables = {name: x for name, x in inputs.items() if isinstance(x, TensorInfo)}
-        self._store = store or PlanStore()
-        self._scope = scope
-        self._segments: OrderedDict[Hashable, Segment] = OrderedDict()
-        self._first_at: dict[str, tuple[str, list[tuple[int, ...]]]] = {}
+        self.network, self.inputs, self.options = network, inputs, options
+        self._store, self._scope = store or PlanStore(), scope
+        self._segments: WeakValueDictionary[str, Segment] = WeakValueDictionary()
         self._loops: WeakValueDictionary[str, Executable] = WeakValueDictionary()
+        self.arenas: list[Arena] = []
+        """Those that no call is using."""
+        infos = {name: x for name, x in inputs.items() if isinstance(x, TensorInfo)}
+        live = {i: x if isinstance(x, Tensor) else name for i, (name, x) in enumerate(inputs.items())}
+        declared = [(name, x.dtype.str, x.signature if x.ranked else None) for name, x in infos.items()]
+        self._first = self._segment(repr(declared), Progress(0, live, infos), persists=True)
 
-    def first_segment(self, shapes: tuple[tuple[int, ...], ...]) -> Segment:
-        """The segment that takes inputs of these shapes."""
-        if segment := self._known(shapes):
-            return segment
-        infos = {name: x.replace(shape=shape) for (name, x), shape in zip(self._variables.items(), shapes, strict=True)}
-        for name, info in infos.items():
-            self.options.limits.check("tensor_bytes", info.nbytes, f"the size in bytes of the input {name!r}")
-        live = {i: x if isinstance(x, Tensor) else name for i, (name, x) in enumerate(self.inputs.items())}
-        return self._add(shapes, Progress(0, live, infos))
-
-    def segments(self) -> list[Segment]:
-        return list(self._segments.values())
-
-    def optimized_graph(self, segment: Segment, journal: Journal | None = None) -> Graph:
-        from armlet.planning.segments import trace
-
-        return optimized(trace(self.network(), segment.start, self.options.limits).graph, self.options, journal)
+    def prepare(self, shapes: Mapping[str, Shape]) -> Bound | None:
+        """The first segment's plan for inputs of these shapes, unless it depends on their data too."""
+        infos = self._first.progress.infos
+        stand_ins = {name: np.broadcast_to(np.zeros((), x.dtype), shapes[name]) for name, x in infos.items()}
+        return self._bind(self._first, stand_ins, has_data=False)
 
     def run(
         self, arrays: Arrays, into: Arrays | None = None, observer: Observer | None = None
-    ) -> tuple[Arrays, list[Segment]]:
-        """The outputs, and the segments that led to them. `arrays` gains what those before the last computed."""
-        segment = self.first_segment(tuple([arrays[name].shape for name in self._variables]))
-        path = [segment]
-        while segment.pause:
-            arrays.update(segment.plan.run(arrays, None, observer))
-            segment = self._next_segment(segment, segment.pause, arrays, observer)
-            path.append(segment)
-        return segment.plan.run(arrays, into, observer), path
-
-    def _next_segment(self, segment: Segment, pause: Pause, arrays: Arrays, observer: Observer | None) -> Segment:
-        question, before = pause.question, pause.progress
-        subjects = [arrays[name] for name in pause.subjects]
-        if isinstance(question, Tensor):
-            key: Hashable = segment.name, subjects[0].tobytes()
-            return self._known(key) or self._add(
-                key, replace(before, answers=[*before.answers, [Tensor(question.info, subjects[0].copy())]])
-            )
-        assert segment.dynamic is not None
-        start = time.perf_counter()
-        results = segment.dynamic(subjects)
-        if observer and observer.events is not None:
-            backend = "runtime" if isinstance(question.op, ops.Loop) else segment.placement[-1].backend
-            observer.events.append(
-                Event(question.op.kind, (question.name,), backend, start, time.perf_counter() - start)
-            )
-        if observer and observer.callback:
-            observer.callback(question, results)
-        names = [f"\0answer {before.position}.{len(before.answers)}.{i}" for i in range(len(results))]
-        arrays.update(zip(names, results, strict=True))
-        key = segment.name, *[(result.shape, result.dtype.char) for result in results]
-        if known := self._known(key):
-            return known
-        infos = {
-            name: TensorInfo(result.shape, result.dtype, tensor.quantization)
-            for name, result, tensor in zip(names, results, question.outputs, strict=True)
-        }
-        return self._add(key, replace(before, infos=before.infos | infos, answers=[*before.answers, list(names)]))
-
-    def _known(self, key: Hashable) -> Segment | None:
+    ) -> tuple[Arrays, list[Bound]]:
+        """The outputs, and the plans that led to them. `arrays` gains what those before the last computed."""
         try:
-            self._segments.move_to_end(key)
-            segment = self._segments[key]
-        except KeyError:
-            return None
-        return segment if segment.plan.is_awake else None
+            arena = self.arenas.pop()
+        except IndexError:
+            arena = Arena()
+        segment, path = self._first, []
+        try:
+            while True:
+                bound = self._bind(segment, arrays)
+                assert bound is not None
+                _, variant, plan, sizes = bound
+                variant.has_served, pause = True, variant.planned.pause
+                try:
+                    results = plan.run(arrays, None if pause else into, observer, sizes, arena)
+                except (InputError, LimitError):
+                    if not variant.planned.speculates:
+                        raise
+                    segment = self._cautious(segment)
+                    continue
+                path.append(bound)
+                if pause is None:
+                    return results, path
+                arrays |= results
+                if pause.layer:
+                    self._run_dynamic(bound, pause, arrays, observer)
+                assert variant.following is not None
+                segment = variant.following
+        finally:
+            self.arenas.append(arena)
 
-    def _add(self, key: Hashable, progress: Progress) -> Segment:
-        """Plan the segment or wake it, at the cost of those that were used longest ago."""
+    def planner(self, segment: Segment, example: Example, varied: frozenset[Aspect]) -> Planner:
+        with needing_packages("planning a model"):
+            from armlet.planning.planner import Generality, Planner
+
+        return Planner(self.network(), segment.progress, example, Generality(varied, self._takes_sizes()))
+
+    def _takes_sizes(self) -> bool:
+        options = self._store.options or self.options
+        return all(get_backend(name).takes_sizes(options) for name in options.backends)
+
+    def _segment(self, name: str, progress: Progress, persists: bool) -> Segment:
+        key = name_of((self._scope, name))
+        return self._segments.setdefault(key, Segment(key, progress, persists))
+
+    def _cautious(self, segment: Segment) -> Segment:
         with self.lock:
-            is_new = key not in self._segments
-            if is_new:
-                self._segments[key] = self._create(key, progress)
-            segment = self._segments[key]
-            # Every segment of one call must fit, however many there are.
-            needed = len(self._first_at)
-            while len(self._segments) > CACHED_PLANS + needed:
-                self._segments.popitem(last=False)
-            kept = 0
-            for other in self.segments()[-needed - 1 :: -1]:
-                kept += other.plan.arena_bytes if other.plan.is_awake else 0
-                if kept > IDLE_ARENA_BYTES:
-                    other.plan.sleep()
-            if is_new:
-                return_freed_memory()
-            if not segment.plan.is_awake:
-                segment.plan.wake()
-            return segment
+            progress = replace(segment.progress, cautious=True)
+            segment.cautious = self._segment(f"cautious {segment.key}", progress, segment.persists)
+            return segment.cautious
 
-    def _create(self, key: Hashable, progress: Progress) -> Segment:
-        name = cache.digest(repr((self._scope, key)).encode()).hex()
-        position = repr((self._scope, progress.position, len(progress.answers)))
-        # Most programs only ever bring one size, so the first gets code of its own. All the others share theirs.
-        items = [info.shape[1:] for info in progress.infos.values()]
-        first_name, first_items = self._first_at.get(position, (name, items))
-        options = self.options
-        if not options.any_size and name != first_name:
-            options = replace(options, any_size="batch" if items == first_items else True)
-        planned = self._store.fetch(name, position, options, lambda each: plan_segment(self.network(), progress, each))
-        dynamic = None
-        if planned.pause and isinstance(layer := planned.pause.question, Layer):
-            if planned.dynamic:
-                dynamic = _dynamic_workload(layer, planned.dynamic.backend, options)
-            else:
-                dynamic = self._loop(layer, planned.loop_body)
-        segment = Segment(name, progress, Plan(planned.planned, options), planned.placement, planned.pause, dynamic)
-        self._first_at.setdefault(position, (name, items))
-        return segment
+    def _bind(self, segment: Segment, arrays: Arrays, has_data: bool = True) -> Bound | None:
+        if has_data and (found := segment.find(arrays, segment.variants)) and found[0].plan:
+            return Bound(segment, found[0], found[0].plan, found[1])
+        with self.lock:
+            found = self._stored(segment, arrays, has_data) or self._new(segment, arrays, has_data)
+            return Bound(segment, found[0], found[0].plan, found[1]) if found and found[0].plan else None
+
+    def _stored(self, segment: Segment, arrays: Arrays, has_data: bool) -> tuple[Variant, list[int]] | None:
+        for has_looked in (False, True):
+            if has_looked:  # another process may have made the plan
+                known = {variant.offer.name for variant in segment.variants}
+                offers = self._store.offers(segment.key, self.options)
+                segment.variants = [Variant(x) for x in reversed(offers) if x.name not in known] + segment.variants
+            usable = [x for x in segment.variants if has_data or not x.conditions.example.data]
+            while found := segment.find(arrays, usable):
+                if found[0].plan or self._load(segment, found[0]):
+                    return found
+                usable.remove(found[0])
+                segment.variants = [x for x in segment.variants if x is not found[0]]
+        return None
+
+    def _new(self, segment: Segment, arrays: Arrays, has_data: bool) -> tuple[Variant, list[int]] | None:
+        """Most programs only ever bring one size, so the first gets code of its own. What varies is a symbol."""
+        from armlet.building.values import NeedsInputs
+
+        infos = segment.progress.infos
+        example = Example.of(infos, arrays)._replace(data=arrays if has_data else {})
+        defaults = {name: infos[name].shape for name in example.shapes}
+        seen = [
+            x.conditions
+            for x in segment.variants
+            if x.has_served or x.conditions.example.shapes != defaults or x.conditions.example.data
+        ]
+        varied = frozenset(example.aspects() if self._store.generalizes else ()).union(
+            *(x.varied for x in seen), *(x.example.differences(example) for x in seen)
+        )
+        varied = varied if self._takes_sizes() else frozenset()
+        try:
+            variant = self._add(segment, example, varied)
+        except NeedsInputs:
+            return None
+        # A plan that was made for one size gives way to a general one, which other processes will want too.
+        for old in [x for x in segment.variants if varied and x.conditions in seen and not x.conditions.varied]:
+            first = old.conditions.example
+            shapes = {name: first.shapes.get(name, info.shape) for name, info in infos.items()}
+            stand_ins = {
+                name: np.broadcast_to(np.zeros((), first.dtypes.get(name, x.dtype)), shapes[name])
+                for name, x in infos.items()
+            }
+            if any(axis is not None and first.shapes[name][axis : axis + 1] > (1,) for name, axis in varied):
+                others = [
+                    x
+                    for x in segment.variants
+                    if x.conditions.varied and x.conditions.example.data.keys() <= first.data.keys()
+                ]
+                if not segment.find(stand_ins | dict(first.data), others):
+                    with suppress(ArmletError, NeedsInputs):
+                        self._add(segment, first, varied)
+                segment.variants = [x for x in segment.variants if x is not old]
+        return_freed_memory()
+        found = segment.find(arrays, [variant])
+        assert found is not None, "a plan serves the call that it was made for"
+        return found
+
+    def _add(self, segment: Segment, example: Example, varied: frozenset[Aspect]) -> Variant:
+        planner = self.planner(segment, example, varied)
+        variant = Variant(self._store.make(segment.key, planner.plan, self.options, segment.persists))
+        self._load(segment, variant)
+        segment.variants = [variant, *segment.variants[: MOST_VARIANTS - 1]]
+        return variant
+
+    def _load(self, segment: Segment, variant: Variant) -> bool:
+        planned = variant.offer.load()
+        if planned is None:
+            return False
+        plan, pause = Plan(planned.planned, self.options), planned.pause
+        if pause:
+            variant.following = self._segment(pause.key, pause.progress, variant.offer.is_stored)
+        if pause and pause.layer and planned.dynamic:
+            variant.dynamic = _dynamic_workload(pause.layer, planned.dynamic.backend, self.options)
+        elif pause and pause.layer:
+            variant.dynamic = self._loop(pause.layer, pause.body)
+        variant.planned, variant.plan = planned, plan
+        return True
+
+    def _run_dynamic(self, bound: Bound, pause: Pause, arrays: Arrays, observer: Observer | None) -> None:
+        variant, layer, start = bound.variant, pause.layer, time.perf_counter()
+        assert variant.dynamic and layer
+        results = variant.dynamic([arrays[name] for name in pause.arguments], bound.sizes)
+        arrays.update(zip(pause.results, map(contiguous, results), strict=True))
+        if observer and observer.events is not None:
+            backend = variant.planned.dynamic.backend if variant.planned.dynamic else RUNTIME
+            observer.events.append(Event(layer.op.kind, (layer.name,), backend, start, time.perf_counter() - start))
+        if observer and observer.callback:
+            observer.callback(bound_layer(layer, bound.sizes), results)
 
     def _loop(self, layer: Layer, body_name: str) -> DynamicCall:
         op, limits = layer.op, self.options.limits
@@ -226,7 +271,7 @@ class Executable(Locked):
         limits.check("nesting", len(self._scope) + 1, "the nesting of loops")
         # Captured constants stay constant in the body, so that they are folded and packed once.
         inputs: dict[str, TensorInfo | Tensor] = {
-            name: x if i >= op.carried and x.value is not None else x.info
+            name: x if i >= op.carried and x.value is not None else x.info.replace(shape=None)
             for i, (name, x) in enumerate(zip(op.body.inputs, layer.inputs[1:], strict=True))
         }
         scope = (*self._scope, body_name)
@@ -238,7 +283,7 @@ class Executable(Locked):
                     expect(False, f"a carried value that stays {x.dtype}", array.dtype)
             return list(body.run(dict(zip(inputs, arguments, strict=True)))[0].values())
 
-        def run(variables: Sequence[np.ndarray]) -> list[np.ndarray]:
+        def run(variables: Sequence[np.ndarray], sizes: Sequence[int]) -> list[np.ndarray]:
             given = iter(variables)
             arrays = [next(given) if x.value is None else x.value for x in layer.inputs]
             arrays[: 1 + op.carried] = [contiguous(x) for x in arrays[: 1 + op.carried]]
@@ -253,10 +298,11 @@ def _dynamic_workload(layer: Layer, backend: str, options: Options) -> DynamicCa
     outputs = [TensorHandle(x.info) for x in layer.outputs]
     variables = [handle for handle in inputs if not handle.constant]
     factory = get_backend(backend).create_workload_factory(options)
-    workload = factory.create_workload(QueueDescriptor(layer.op, inputs, outputs, layer.name))
+    workload = factory.build(QueueDescriptor(layer.op, inputs, outputs, layer.name))
 
-    def run(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        memory = WorkingMemory(dict(zip(variables, arrays, strict=True)))
+    def run(arrays: Sequence[np.ndarray], sizes: Sequence[int]) -> list[np.ndarray]:
+        memory = WorkingMemory()
+        memory.arrays, memory.sizes = dict(zip(variables, arrays, strict=True)), sizes
         workload.execute_async(memory)
         return [memory[handle] for handle in outputs]
 

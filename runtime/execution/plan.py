@@ -1,7 +1,8 @@
-"""Running a graph whose shapes and backends are settled."""
+"""Running a graph whose backends are settled."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,14 @@ import numpy as np
 from armlet.backend.profiling import Event
 from armlet.backend.registry import get_backend
 from armlet.backend.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload
-from armlet.errors import InputError
+from armlet.errors import InputError, in_layer
 from armlet.graph import Layer, Tensor
-from armlet.host.memory import allocate, plan_arena
+from armlet.graph.formulas import bound, bound_layer, evaluator
+from armlet.graph.tensor import Shape
+from armlet.host.memory import Arena, contiguous
 from armlet.host.stopping import check_stop
 from armlet.options import Options
-from armlet.planning.planned import PlannedGraph, lifetimes
+from armlet.planning.planned import RUNTIME, PlannedGraph
 
 Arrays = dict[str, np.ndarray]
 
@@ -30,10 +33,10 @@ class Observer:
 
 
 class Plan:
-    """A planned graph's workloads and memory plan. Calls may overlap: each takes a working memory of its own."""
+    """A planned graph's workloads. Calls may overlap: each brings its own arena and its symbols' values."""
 
-    def __init__(self, planned: PlannedGraph, options: Options) -> None:
-        self.planned = planned
+    def __init__(self, planned: PlannedGraph, options: Options, depth: int = 0) -> None:
+        self.planned, self._limits, self._depth = planned, options.limits, depth
         graph = planned.graph
         handles: dict[Tensor, TensorHandle] = {}
 
@@ -42,43 +45,59 @@ class Plan:
                 handles[tensor] = TensorHandle.of(tensor)
             return handles[tensor]
 
-        factories = {name: get_backend(name).create_workload_factory(options) for name in set(planned.backends)}
-        self.workloads: list[Workload] = [
-            factories[backend].create_workload(
-                QueueDescriptor(layer.op, [*map(handle, layer.inputs)], [*map(handle, layer.outputs)], layer.name)
+        factories = {
+            name: get_backend(name).create_workload_factory(options) for name in {*planned.backends} - {RUNTIME}
+        }
+        self.workloads: list[Workload] = []
+        for layer, backend in zip(graph.layers, planned.backends, strict=True):
+            descriptor = QueueDescriptor(
+                layer.op, [*map(handle, layer.inputs)], [*map(handle, layer.outputs)], layer.name
             )
-            for layer, backend in zip(graph.layers, planned.backends, strict=True)
-        ]
+            if backend == RUNTIME:
+                self.workloads.append(_Stepper(descriptor, [Plan(x, options, depth + 1) for x in planned.inner[layer]]))
+                continue
+            with in_layer(layer.name, layer.op.kind):
+                self.workloads.append(factories[backend].build(descriptor))
         used = {*handles, *graph.outputs.values()}
         self.inputs = {name: handle(tensor) for name, tensor in graph.inputs.items() if tensor in used}
-        """The inputs that are read. `direct` takes these and no others."""
+        """The inputs that are read. A direct call takes these and no others."""
         self._outputs = {name: handle(tensor) for name, tensor in graph.outputs.items()}
         computed = {handles[tensor] for layer in graph.layers for tensor in layer.outputs}
         self._owners = {handle: name for name, handle in reversed(self._outputs.items()) if handle in computed}
         """The output that a layer writes each result to. Any other output is a copy."""
-        self._offsets, self._own_arena_bytes = plan_arena({handles[x]: span for x, span in lifetimes(graph).items()})
-        inner = sum(getattr(layer.op, "arena_bytes", 0) for layer in graph.layers)
-        self.arena_bytes = self._own_arena_bytes + inner
-        options.limits.check("arena_bytes", self.arena_bytes, "the working memory of one call, in bytes,")
+        self._passed = [handles[x] for x in planned.offsets]
+        layers = [layer for part in planned.with_inner() for layer in part.graph.layers]
+        self._measure = evaluator(
+            (
+                tuple(x.shape for x in graph.outputs.values()),
+                tuple((x.shape, offset) for x, offset in planned.offsets.items()),
+                tuple(part.arena_bytes for part in planned.with_inner()),
+                (0, *(layer.op.arena_bytes for layer in layers if hasattr(layer.op, "arena_bytes"))),
+            )
+        )
         self._idle: list[WorkingMemory] = []
-        self.direct: DirectCall | None = None
-        self.is_awake = False
 
-    def wake(self) -> None:
-        """Set aside the working memory for `direct`."""
-        self.direct, self.is_awake = self._direct_call(), True
+    def output_shapes(self, sizes: Sequence[int]) -> dict[str, Shape]:
+        return dict(zip(self._outputs, self._measure(sizes)[0], strict=True))
 
-    def sleep(self) -> None:
-        """Let go of all working memory. Calls in flight keep theirs."""
-        self.direct, self.is_awake, self._idle = None, False, []
+    def arena_bytes(self, sizes: Sequence[int] = ()) -> int:
+        """The working memory of one call. It is refused if that is past the limit."""
+        return self._checked_bytes(*self._measure(sizes)[2:])
+
+    def _checked_bytes(self, own: Sequence[int], compiled: Sequence[int]) -> int:
+        self._limits.check(
+            "arena_bytes", total := sum(own) + max(compiled), "the working memory of one call, in bytes,"
+        )
+        return total
 
     @property
     def weight_bytes(self) -> int:
-        layers = self.planned.graph.layers
+        layers = [layer for part in self.planned.with_inner() for layer in part.graph.layers]
         constants = [x.value for x in {x for layer in layers for x in layer.inputs}]
         return _array_bytes([constants, [layer.op for layer in layers]])
 
-    def _direct_call(self) -> DirectCall | None:
+    def direct_call(self, sizes: Sequence[int], arena: Arena) -> DirectCall | None:
+        """A shortcut for calls of exactly these sizes, if the plan is one workload that has one. It keeps the arena."""
         if len(self.workloads) != 1:
             return None
         descriptor, owners, outputs = self.workloads[0].descriptor, self._owners, self._outputs
@@ -88,8 +107,9 @@ class Plan:
             return None
         if {*descriptor.outputs} != {*owners}:
             return None
-        written = [owners[handle] for handle in descriptor.outputs]
-        direct = self.workloads[0].direct_call([names[handle] for handle in descriptor.inputs], written)
+        written, memory = [owners[handle] for handle in descriptor.outputs], WorkingMemory()
+        memory.sizes, memory.arena = sizes, arena
+        direct = self.workloads[0].direct_call([names[handle] for handle in descriptor.inputs], written, memory)
         if direct is None or written == list(outputs):
             return direct
         layout = [(name, owners.get(handle), handle) for name, handle in outputs.items()]
@@ -103,66 +123,86 @@ class Plan:
 
         return with_copies
 
-    def _new_memory(self) -> WorkingMemory:
-        arena = allocate(self._own_arena_bytes)
-        return WorkingMemory(
-            {h: np.ndarray(h.info.shape, h.info.dtype, arena, offset) for h, offset in self._offsets.items()}
-        )
-
     def run(
-        self, inputs: Mapping[str, np.ndarray], into: Arrays | None = None, observer: Observer | None = None
+        self,
+        inputs: Mapping[str, np.ndarray],
+        into: Arrays | None = None,
+        observer: Observer | None = None,
+        sizes: Sequence[int] = (),
+        arena: Arena | None = None,
     ) -> Arrays:
         """The outputs, in fresh arrays or those of `into`, which must not overlap the inputs."""
         check_stop()
-        direct, idle = self.direct, self._idle
-        if direct and not into and not observer and (outputs := direct({x: inputs[x] for x in self.inputs})):
-            return outputs
-        into = into or {}
-        for name, array in into.items():
-            info = self._outputs[name].info
-            if (array.shape, array.dtype) != (info.shape, info.dtype):
-                raise InputError(f"output {name!r}: expected an array of {info}, got {array.dtype}{list(array.shape)}")
+        shapes, places, own_bytes, compiled_bytes = self._measure(sizes)
+        self._checked_bytes(own_bytes, compiled_bytes)
+        outputs, empty = {}, np.empty
+        for (name, handle), shape in zip(self._outputs.items(), shapes, strict=True):
+            dtype, array = handle.info.dtype, into.get(name) if into else None
+            if array is not None and (array.shape, array.dtype) != (shape, dtype):
+                wanted = handle.info.replace(shape=shape)
+                raise InputError(
+                    f"output {name!r}: expected an array of {wanted}, got {array.dtype}{list(array.shape)}"
+                )
+            outputs[name] = empty(shape, dtype) if array is None else array
         try:
-            memory = idle.pop()
+            memory = self._idle.pop()
         except IndexError:
-            memory = self._new_memory()
-        for name, handle in self.inputs.items():
-            memory[handle] = inputs[name]
-        for handle, name in self._owners.items():
-            if name in into:
-                memory[handle] = into[name]
+            memory = WorkingMemory()
+        spare, memory.arena, memory.sizes, memory.is_planned = memory.arena, arena or memory.arena, sizes, True
+        arrays = memory.arrays = {handle: inputs[name] for name, handle in self.inputs.items()}
+        arrays |= {handle: outputs[name] for handle, name in self._owners.items()}
+        if places:
+            block, _ = memory.arena.reserve(self._depth, own_bytes[0])
+            for handle, (shape, offset) in zip(self._passed, places, strict=True):
+                arrays[handle] = np.ndarray(shape, handle.info.dtype, block, offset)
         self._execute(memory, observer)
-        outputs = {}
-        for name, handle in self._outputs.items():
-            if self._owners.get(handle) == name:
-                outputs[name] = memory[handle]
-            elif name in into:
-                outputs[name] = into[name]
-                outputs[name][...] = memory[handle]
-            else:  # an input, a constant or a second name: the caller still gets an array of its own
-                outputs[name] = np.array(memory[handle], order="C")
-        for handle in (*self.inputs.values(), *self._owners):
-            memory.arrays.pop(handle, None)
-        idle.append(memory)
+        if len(self._owners) < len(outputs):  # an input, a constant or a second name still gets an array of its own
+            for name, handle in self._outputs.items():
+                if self._owners.get(handle) != name:
+                    outputs[name][...] = memory[handle]
+        memory.arrays, memory.arena = {}, spare
+        self._idle.append(memory)
         return outputs
 
     def _execute(self, memory: WorkingMemory, observer: Observer | None) -> None:
-        for workload, layer, backend in zip(
-            self.workloads, self.planned.graph.layers, self.planned.backends, strict=True
-        ):
+        planned = self.planned
+        for workload, layer, backend in zip(self.workloads, planned.graph.layers, planned.backends, strict=True):
             check_stop()
-            if observer and observer.events is not None:
+            if isinstance(workload, _Stepper):
+                workload.execute_async(memory, observer)
+            elif observer and observer.events is not None:
                 observer.events += workload.profile(memory, backend)
             else:
                 workload.execute_async(memory)
-            if observer and observer.callback:
-                observer.callback(layer, [memory[handle] for handle in workload.descriptor.outputs])
+            if observer and observer.callback and backend != RUNTIME:
+                observer.callback(bound_layer(layer, memory.sizes), [memory[x] for x in workload.descriptor.outputs])
+
+
+class _Stepper(Workload):
+    """A branch or a loop that no backend took whole."""
+
+    def __init__(self, descriptor: QueueDescriptor, plans: Sequence[Plan]) -> None:
+        super().__init__(descriptor)
+        self._plans = plans
+
+    def execute_async(self, working_memory: WorkingMemory, observer: Observer | None = None) -> None:
+        def run(plan: Plan, arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
+            inputs = dict(zip(plan.planned.graph.inputs, map(contiguous, arguments), strict=True))
+            return list(plan.run(inputs, None, observer, working_memory.sizes, working_memory.arena).values())
+
+        descriptor = self.descriptor
+        op = bound(descriptor.op, working_memory.sizes)
+        inputs, outputs = ([working_memory[x] for x in side] for side in (descriptor.inputs, descriptor.outputs))
+        with in_layer(descriptor.name, op.kind):
+            op.run(inputs, outputs, [partial(run, plan) for plan in self._plans])  # type: ignore[attr-defined]
 
 
 def _array_bytes(value: Any) -> int:
     """The size of the arrays anywhere in some plain data."""
     if isinstance(value, np.ndarray):
         return value.nbytes
+    if hasattr(value, "graphs"):  # their layers are counted with the others
+        return 0
     if is_dataclass(value):
         value = [getattr(value, each.name) for each in fields(value)]
     if isinstance(value, dict):

@@ -1,12 +1,16 @@
 """Working out sizes for one call: quickly, from a list of instructions, or wherever they lie in some plain data."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from armlet.graph import polynomials as poly
+from armlet.graph.layers import Layer, Tensor
 from armlet.graph.polynomials import Polynomial
-from armlet.graph.sizes import Guard, Size
+from armlet.graph.sizes import ROW, Guard, Size, any_symbols, is_symbolic, same, symbols_of, whole
 from armlet.graph.tensor import TensorInfo
 
 ADD, MULTIPLY, CONSTANT = "+", "*", "constant"
@@ -86,6 +90,44 @@ def checker(guards: Iterable[Guard]) -> Callable[[Sequence[int]], bool]:
     return _function(listing, " and ".join(conditions)) if conditions else lambda values: True
 
 
+class Table(NamedTuple):
+    """Integers [rows, columns], each column a formula in the symbol `ROW`."""
+
+    rows: int
+    columns: tuple[int, ...]
+
+    @classmethod
+    def of(cls, extents: Sequence[int], formula: Callable[..., Sequence[int]]) -> "Table":
+        """A row for each position in a grid, with what `formula` gives for its coordinates."""
+        with any_symbols():
+            rows, left, coordinates = math.prod(extents), Size(poly.of_atom((poly.SYMBOL, ROW))), []
+            outermost = next((axis for axis, n in enumerate(extents) if is_symbolic(n) or n > 1), len(extents))
+            for axis in reversed(range(len(extents))):
+                if axis <= outermost or same(rows, 0):
+                    coordinates.append(left if axis == outermost else 0)
+                else:
+                    coordinates.append(left % extents[axis])
+                    left //= extents[axis]
+            return cls(rows, tuple(map(whole, formula(*reversed(coordinates)))))
+
+    @property
+    def is_constant(self) -> bool:
+        return not is_symbolic(self.rows) and all(symbols_of(column) <= {ROW} for column in self.columns)
+
+    def array(self) -> np.ndarray:
+        """It pins any sizes that the table depends on."""
+        values: dict[int, Any] = {ROW: np.arange(self.rows, dtype=np.int64)}
+        for symbol in {symbol for column in self.columns for symbol in symbols_of(column)} - {ROW}:
+            values[symbol] = int(Size(poly.of_atom((poly.SYMBOL, symbol))))
+        result = np.empty((self.rows, len(self.columns)), np.int64)
+        for i, column in enumerate(self.columns):
+            result[:, i] = poly.evaluate(column.terms, values, _ON_ARRAYS) if isinstance(column, Size) else column
+        return result
+
+
+_ON_ARRAYS = {poly.DIVIDE: np.floor_divide, poly.MIN: np.minimum, poly.MAX: np.maximum}
+
+
 def sizes_in(data: Any) -> Iterator[Polynomial]:
     """The symbolic sizes in tuples, tensor infos and descriptors, but not in the graphs that those hold."""
     if isinstance(data, Size):
@@ -113,3 +155,11 @@ def bound(data: Any, values: Sequence[int]) -> Any:
 
 def _is_record(data: Any) -> bool:
     return getattr(getattr(data, "__dataclass_params__", None), "frozen", False)
+
+
+def bound_layer(layer: Layer, values: Sequence[int]) -> Layer:
+    """A layer as it is in one call."""
+    sides = layer.inputs, layer.outputs
+    inputs, outputs = ([Tensor(bound(x.info, values)) if x.info.is_symbolic else x for x in side] for side in sides)
+    new = Layer(bound(layer.op, values), tuple(inputs), tuple(outputs), layer.name)
+    return layer if new.op is layer.op and (new.inputs, new.outputs) == sides else new

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -63,6 +64,17 @@ class Graph:
     states: dict[str, State] = field(default_factory=dict)
     metadata: dict[str, object] = field(default_factory=dict)
     """Plain data that the source format carries and no layer needs."""
+
+    def substituted(self, new: Callable[[Tensor], Tensor], op: Callable[[Op], Op] = lambda op: op) -> Graph:
+        """A copy in which `new` has replaced each tensor, and `op` each descriptor."""
+        once = functools.cache(new)
+        return Graph(
+            {name: once(x) for name, x in self.inputs.items()},
+            {name: once(x) for name, x in self.outputs.items()},
+            [Layer(op(x.op), tuple(map(once, x.inputs)), tuple(map(once, x.outputs)), x.name) for x in self.layers],
+            {name: State(x.initial, once(x.current), once(x.updated)) for name, x in self.states.items()},
+            self.metadata,
+        )
 
     def producers(self) -> dict[Tensor, Layer]:
         return {tensor: layer for layer in self.layers for tensor in layer.outputs}

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+from armlet.graph.sizes import is_symbolic
+
 Converter = Callable[[Any], Any]
 """Raises TypeError or ValueError for a value that does not fit."""
 
@@ -49,14 +51,16 @@ def _dtype(value: Any) -> str:
     return np.dtype(_require(value is not None, value)).name
 
 
-def _integer(value: Any) -> int:
+def _integer(value: Any) -> Any:
+    if is_symbolic(value):
+        return value
     whole = operator.index(value)
     return _require(abs(whole) <= 2**64, whole)
 
 
 def _number(value: Any) -> float:
     plain = value.item() if isinstance(value, np.ndarray | np.generic) else value
-    return plain if isinstance(plain, float) else _integer(plain)
+    return plain if isinstance(plain, float) else _integer(operator.index(plain))
 
 
 def _items(value: Any) -> tuple[Any, ...]:

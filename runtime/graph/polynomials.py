@@ -5,7 +5,8 @@ An atom is a symbol, or the floor division, minimum or maximum of two polynomial
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping
 from typing import Any
 
 Atom = tuple[Any, ...]
@@ -15,7 +16,7 @@ Polynomial = tuple[tuple[Monomial, int], ...]
 """The constant term, if there is one, comes first."""
 
 SYMBOL, DIVIDE, MIN, MAX = "#", "//", "min", "max"
-FUNCTIONS: dict[str, Callable[[int, int], int]] = {DIVIDE: int.__floordiv__, MIN: min, MAX: max}
+FUNCTIONS: dict[str, Callable[[int, int], int]] = {DIVIDE: operator.floordiv, MIN: min, MAX: max}
 
 
 def _normal(terms: Mapping[Monomial, int]) -> Polynomial:
@@ -105,12 +106,13 @@ def symbols(terms: Polynomial) -> frozenset[int]:
     return frozenset().union(*({a[1]} if a[0] == SYMBOL else symbols(a[1]) | symbols(a[2]) for a in atoms))
 
 
-def evaluate(terms: Polynomial, values: Sequence[Any]) -> int:
+def evaluate(terms: Polynomial, values: Any, functions: Mapping[str, Any] = FUNCTIONS) -> Any:
     total = 0
     for monomial, product in terms:
         for kind, *parts in monomial:
-            product *= values[parts[0]] if kind == SYMBOL else FUNCTIONS[kind](*(evaluate(x, values) for x in parts))
-        total += product
+            operands = () if kind == SYMBOL else [evaluate(part, values, functions) for part in parts]
+            product = product * (functions[kind](*operands) if operands else values[parts[0]])
+        total = total + product
     return total
 
 

@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -24,6 +24,10 @@ from armlet.graph import polynomials as poly
 from armlet.graph.polynomials import Atom, Polynomial
 
 Bounds = tuple[float, float]
+
+
+ROW = 0
+"""The symbol that counts the rows of a table. It has no value in a call."""
 
 
 class Guard(NamedTuple):
@@ -43,9 +47,11 @@ class Symbols:
     """The symbols of one plan while it is made: their values in the call at hand, and what has been assumed of them."""
 
     def __init__(self) -> None:
-        self.hints: list[int | None] = []
+        self.hints: list[int | None] = [None]
         self.guards: dict[Polynomial, Guard] = {}
-        self._declared: list[Bounds] = []
+        self._declared: list[Bounds] = [(0, math.inf)]
+        self._remainders: dict[Polynomial, Bounds] = {}
+        """What is certain of the remainders of divisions, which the ranges of their terms would not show."""
 
     def new(self, hint: int | None = None, low: float = -math.inf, high: float = math.inf) -> Any:
         """A symbol that is certain to lie within the bounds. Without a hint, nothing can be assumed of it."""
@@ -73,7 +79,8 @@ class Symbols:
         if base:
             guard = self.guards.get(base) or Guard(base)
             low, high = poly.bounds(base, self._atom_bounds)
-            low, high = max(low, guard.low), min(high, guard.high)
+            least, most = self._remainders.get(base, (low, high))
+            low, high = max(low, guard.low, least), min(high, guard.high, most)
         low, high = sorted((poly.times(factor, low), poly.times(factor, high)))
         return low + offset, high + offset
 
@@ -81,6 +88,13 @@ class Symbols:
         low, high = self._declared[atom[1]] if atom[0] == poly.SYMBOL else poly.atom_bounds(atom, self.bounds)
         guard = self.guards.get(poly.of_atom(atom))
         return (max(low, guard.low), min(high, guard.high)) if guard else (low, high)
+
+    def note_division(self, atom: Atom) -> None:
+        if not atom[2][-1][0]:
+            divisor = atom[2][0][1]
+            base, factor, offset = poly.primitive(poly.add(atom[1], poly.of_atom(atom), -divisor))
+            ends = (-offset, divisor - 1 - offset) if factor > 0 else (offset - divisor + 1, offset)
+            self._remainders[base] = -(-ends[0] // abs(factor)), ends[1] // abs(factor)
 
     def is_negative(self, terms: Polynomial) -> bool:
         low, high = self.bounds(terms)
@@ -120,6 +134,11 @@ def active_symbols() -> Symbols | None:
     return _ACTIVE.get(None)
 
 
+def any_symbols() -> AbstractContextManager[object]:
+    """A block in which sizes can be computed with: under the active symbols, or else under new ones."""
+    return nullcontext() if active_symbols() else Symbols().active()
+
+
 def _terms(value: Any) -> Polynomial:
     return value.terms if type(value) is Size else poly.constant(operator.index(value))
 
@@ -149,13 +168,11 @@ def _quotient(a: Polynomial, b: Polynomial) -> Polynomial:
     if not _size(b):
         raise ZeroDivisionError("a size divided by zero")
     whole, atom = poly.divide(a, b)
-    return poly.add(whole, _settled(poly.of_atom(atom))) if atom else whole
-
-
-def _settled(terms: Polynomial) -> Polynomial:
-    """A constant, if its range leaves it no other value."""
-    low, high = _ACTIVE.get().bounds(terms)
-    return poly.constant(int(low)) if low == high else terms
+    if atom is None:
+        return whole
+    _ACTIVE.get().note_division(atom)
+    low, high = _ACTIVE.get().bounds(poly.of_atom(atom))
+    return poly.add(whole, poly.constant(int(low)) if low == high else poly.of_atom(atom))
 
 
 def _pinned(name: str) -> Any:
@@ -252,6 +269,10 @@ def whole(value: Any) -> Any:
     return value if type(value) is Size else operator.index(value)
 
 
+def symbols_of(value: Any) -> frozenset[int]:
+    return poly.symbols(value.terms) if type(value) is Size else frozenset()
+
+
 def hint(value: Any) -> int:
     """The value in the call that is being planned, with no guard: for choices that are right whatever the size."""
     return _ACTIVE.get().hint(value.terms) if type(value) is Size else value
@@ -259,6 +280,12 @@ def hint(value: Any) -> int:
 
 def bounds(value: Any) -> Bounds:
     return _ACTIVE.get().bounds(value.terms) if type(value) is Size else (value, value)
+
+
+def settled(value: Any) -> Any:
+    """An int if guards have left a size only one value, and otherwise the size."""
+    low, high = bounds(value)
+    return int(low) if low == high else value
 
 
 def same(a: Any, b: Any) -> bool:
@@ -273,25 +300,30 @@ def at_most(a: int, b: int) -> bool:
     return bounds(b - a)[0] >= 0
 
 
-def _extreme(kind: str, on_arrays: Any) -> Callable[..., Any]:
-    def function(a: Any, b: Any, *others: Any) -> Any:
-        if isinstance(a, np.ndarray) or isinstance(b, np.ndarray):
-            result = on_arrays(a, b)
-        elif at_most(a, b) or at_most(b, a):
-            result = a if at_most(a, b) == (kind == poly.MIN) else b
-        else:
-            result = Size(poly.of_atom((kind, *sorted((_terms(a), _terms(b))))))
-        return function(result, *others) if others else result
+def _extreme(kind: str) -> Callable[..., Any]:
+    def function(first: Any, *others: Any) -> Any:
+        for other in others:
+            low, high = bounds(other - first)
+            if low >= 0 or high <= 0:
+                first = first if (low >= 0) == (kind == poly.MIN) else other
+            else:
+                first = Size(poly.of_atom((kind, *sorted((_terms(first), _terms(other))))))
+        return first
 
     return function
 
 
-minimum, maximum = _extreme(poly.MIN, np.minimum), _extreme(poly.MAX, np.maximum)
-"""Of ints, sizes or arrays. Unlike Python's own, they record no guard."""
+minimum, maximum = _extreme(poly.MIN), _extreme(poly.MAX)
+"""Unlike Python's own, they record no guard."""
 
 
 def clamped(value: Any, low: Any, high: Any) -> Any:
     return minimum(maximum(value, low), high)
+
+
+def is_positive(value: int) -> int:
+    """1 or 0, with no guard."""
+    return clamped(value, 0, 1)
 
 
 def scaled(count: int, factor: float) -> int:

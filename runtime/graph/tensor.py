@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from armlet.errors import ModelError, expect
+from armlet.graph.sizes import active_symbols, is_symbolic, whole
 
 OPEN = -1
 """The extent of an axis whose size each call decides."""
@@ -85,19 +86,22 @@ class TensorInfo:
     ) -> None:
         try:
             given = () if shape is None else tuple(shape)
-            extents = tuple([OPEN if n is None or isinstance(n, str) else operator.index(n) for n in given])
+            extents = tuple([OPEN if n is None or isinstance(n, str) else whole(n) for n in given])
             element = np.dtype(dtype)
         except (TypeError, ValueError, SyntaxError) as error:
             raise ModelError(f"expected a shape and a NumPy type, got {shape!r} and {dtype!r}") from error
         expect(dtype is not None and not isinstance(shape, str), "a shape and a NumPy type", (shape, dtype))
         expect(len(extents) <= MAX_RANK, f"at most {MAX_RANK} axes", len(extents))
-        expect(min(extents, default=0) >= OPEN, "extents that are not negative", extents)
+        for n in extents:  # a stored plan's sizes were checked when it was made
+            if n < OPEN if type(n) is int else active_symbols() and n < 0:
+                expect(False, "extents that are not negative", extents)
         expect(element.kind in "biufc" and element.isnative, "a numeric or boolean type", element)
         if quantization is not None:
             quantization = _fitted(quantization, extents if ranked and shape is not None else None, element)
         if signature is None:
             signature = [
-                n if n != OPEN else g if isinstance(g, str) else None for n, g in zip(extents, given, strict=True)
+                n if type(n) is int and n != OPEN else g if isinstance(g, str) else None
+                for n, g in zip(extents, given, strict=True)
             ]
         self.__dict__.update(
             shape=extents,
@@ -123,6 +127,11 @@ class TensorInfo:
     @property
     def is_open(self) -> bool:
         return not self.ranked or OPEN in self.shape
+
+    @property
+    def is_symbolic(self) -> bool:
+        """Whether an extent is a `Size`, as it may be in a plan that serves many."""
+        return is_symbolic(*self.shape)
 
     @property
     def is_real(self) -> bool:
@@ -186,7 +195,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
     rank = max(map(len, shapes))
     result = []
     for extents in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        sizes = set(extents) - {1}
-        expect(len(sizes) <= 1, "shapes that broadcast together", shapes)
-        result.append(sizes.pop() if sizes else 1)
+        first, *others = sorted([n for n in extents if n != 1], key=is_symbolic) or [1]
+        expect(all(n == first for n in others), "shapes that broadcast together", shapes)
+        result.append(first)
     return tuple(result)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,12 +13,14 @@ import numpy as np
 from armlet.backend.profiling import Event, Placement
 from armlet.backend.workload import DirectCall
 from armlet.errors import ArmletError, ClosedError, InputError, ModelError, out_of_memory, within_memory
-from armlet.execution.executable import Executable, Segment
+from armlet.execution.executable import Bound, Executable
 from armlet.execution.plan import Arrays, Observer, Plan
 from armlet.graph import Graph, Layer
-from armlet.graph.tensor import TensorInfo
+from armlet.graph.formulas import bound as bound_size
+from armlet.graph.tensor import Shape, TensorInfo
 from armlet.host.cpus import usable_cpus
 from armlet.host.forking import Locked
+from armlet.host.memory import Arena
 from armlet.model.copies import COPIES
 from armlet.model.inputs import (
     Shapes,
@@ -36,7 +38,7 @@ from armlet.storage.source import Sendable, Source
 
 if TYPE_CHECKING:
     from armlet.model.scheduler import Future, Scheduler
-    from armlet.passes.journal import Entry
+    from armlet.passes.journal import Entry, Journal
 
 _STATE = "\0state "
 _COPY_OUTPUTS_UP_TO_BYTES = 1 << 15  # copying this much is quicker than pointing kernels at the caller's arrays
@@ -68,7 +70,7 @@ class Model(Locked):
         self._use_cache = use_cache
         self._queue = queue or QueueOptions()
         self._names_bind = interface.binding_names and any(x.is_open for x in self._inputs)
-        states = {_STATE + info.name: info for info in interface.states}
+        states = {_STATE + info.name: info.replace(shape=None) for info in interface.states}  # updates may resize them
         self._memory = ModelMemory(dict(zip(states, interface.initial_state, strict=True)))
         infos = {info.name: info for info in self._inputs} | states
         store = store or (StoredPlans(source.container, use_cache, source.trusted) if source.container else PlanStore())
@@ -78,10 +80,16 @@ class Model(Locked):
         self._direct: DirectCall | None = None
         self._stream_direct: Callable[[ModelMemory, Any], Arrays | None] | None = None
         self._copies_outputs = False
-        self._path: list[Segment] = []
-        if not any(info.is_open for info in infos.values()):
-            self._path = [executable.first_segment(tuple(info.shape for info in infos.values()))]
-            self._settle_outputs(self._path[0])
+        self._path: list[Bound] = []
+        self._prepared_for: list[Bound] = []
+        if not any(info.is_open for info in self._inputs):  # files often leave the outputs' shapes out
+            planned = self.output_shapes({info.name: info.shape for info in self._inputs}) or {}
+            self.outputs = [
+                x
+                if x.name not in planned or (x.ranked and x.shape == planned[x.name])
+                else x.replace(shape=planned[x.name])
+                for x in self.outputs
+            ]
 
     def run(self, inputs: Any, outputs: Any = None, memory: ModelMemory | None = None) -> Arrays:
         """Run on a dict of arrays, or on the only input, and give the outputs in the model's order.
@@ -129,15 +137,13 @@ class Model(Locked):
             return failed
         return self._scheduler.submit(partial(self.run, arrays, outputs, memory), priority, timeout)
 
-    def with_shapes(self, shapes: Shapes, any_size: bool = False) -> Model:
-        """A new model with other input shapes, in the initial state. The file is not read again.
-
-        With `any_size` it takes the kernels that all sizes share, instead of compiling some for exactly these.
-        """
+    def with_shapes(self, shapes: Shapes) -> Model:
+        """A new model with other input shapes, in the initial state. The file is not read again."""
         resized(self._inputs, shapes)  # refuses what is not a dict of shapes
-        options = replace(self.options, any_size=any_size)
         with within_memory():
-            return Model(self._open()[0], options, {**self._shapes, **(shapes or {})}, self._use_cache, self._queue)
+            return Model(
+                self._open()[0], self.options, {**self._shapes, **(shapes or {})}, self._use_cache, self._queue
+            )
 
     def create_working_memory(self) -> ModelMemory:
         """A handle for one stream of calls, which starts from the initial state."""
@@ -166,7 +172,7 @@ class Model(Locked):
             scheduler.close()
         with self.lock:
             self._loaded = self._direct = self._stream_direct = None
-            self._path = []
+            self._path, self._prepared_for = [], []
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{x.name!r}: {x}" for x in side) for side in (self.inputs, self.outputs))
@@ -224,17 +230,17 @@ class Model(Locked):
     @property
     def plans(self) -> list[Plan]:
         """The plan of each segment of the latest call; before any, of the first if the input shapes are fixed."""
-        return [segment.plan for segment in self._path]
+        return [bound.plan for bound in self._path]
 
     @property
     def placement(self) -> list[Placement]:
         """For each layer of `plans`: its backend, and why an earlier choice declined it."""
-        return [entry for segment in self._path for entry in segment.placement]
+        return [entry for bound in self._path for entry in bound.variant.planned.placement]
 
     @property
     def arena_bytes(self) -> int:
         """The working memory of one call through `plans`."""
-        return sum(plan.arena_bytes for plan in self.plans)
+        return max((bound.plan.arena_bytes(bound.sizes) for bound in self._path), default=0)
 
     @property
     def weight_bytes(self) -> int:
@@ -245,19 +251,30 @@ class Model(Locked):
         """The network as it was read or built."""
         return self._open()[0].network()
 
-    def optimized_graphs(self) -> list[Graph]:
+    def optimized_graphs(self, journals: list[Journal] | None = None) -> list[Graph]:
         """For each of `plans`, its core layers after the rewrites and before any backend merged them."""
-        executable = self._open()[1]
-        return [executable.optimized_graph(segment) for segment in self._path]
+        graphs = []
+        for i, (segment, variant, _, sizes) in enumerate(self._path):
+            planner = self._open()[1].planner(segment, variant.conditions.example, variant.conditions.varied)
+            graphs.append(planner.optimized_graph(self.options, sizes, journals[i] if journals else None))
+        return graphs
 
     def rewrites(self) -> list[Entry]:
         """Each rewrite that led to `optimized_graphs`, and the reason of each that nearly applied."""
         from armlet.passes import Journal
 
-        journals = {segment: Journal(self.options.rewrites) for segment in self._path}
-        for segment, journal in journals.items():
-            self._open()[1].optimized_graph(segment, journal)
-        return [entry for journal in journals.values() for entry in journal.entries]
+        journals = [Journal(self.options.rewrites) for _ in self._path]
+        self.optimized_graphs(journals)
+        return [entry for journal in journals for entry in journal.entries]
+
+    def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape] | None:
+        """Plan for inputs of these shapes, and give those of the outputs, unless they depend on data."""
+        with within_memory():
+            bound = self._open()[1].prepare({**shapes, **{name: x.shape for name, x in self._memory.state.items()}})
+        self._path = [bound] if bound else []
+        if bound:
+            bound.plan.arena_bytes(bound.sizes)  # which checks the limit
+        return None if bound is None or bound.variant.planned.pause else bound.plan.output_shapes(bound.sizes)
 
     def _open(self) -> tuple[Source, Executable]:
         loaded = self._loaded
@@ -269,16 +286,6 @@ class Model(Locked):
         if memory is not None and not (isinstance(memory, ModelMemory) and memory.initial is self._memory.initial):
             raise InputError(f"expected memory from this model's create_working_memory(), got {memory!r}")
         return memory or self._memory
-
-    def _settle_outputs(self, segment: Segment) -> None:
-        """Take the outputs' shapes from the plan, since files often leave them out."""
-        if segment.pause is None:
-            planned = segment.plan.planned.graph.outputs
-            shapes = [planned[info.name].shape for info in self.outputs]
-            self.outputs = [
-                info if info.ranked and info.shape == shape else info.replace(shape=shape)
-                for info, shape in zip(self.outputs, shapes, strict=True)
-            ]
 
     def _run(
         self,
@@ -313,26 +320,39 @@ class Model(Locked):
                 if sizes := {info.name: arrays[info.name].shape for info in self._inputs if info.is_open}:
                     error.args = (f"{error}; the model may not take inputs of the shapes {sizes}",)
             raise
-        if executable is None and (path != self._path or len(path) > 1 or self._direct is None):
+        if executable is None:
             self._remember(path, arrays)
         return results
 
-    def _remember(self, path: list[Segment], arrays: Arrays) -> None:
-        """Prepare for the next call being like this one."""
-        names = [info.name for info in self._inputs]
-        direct = repeat_call(path, arrays, [*names, *self._memory.initial])
+    def _remember(self, path: list[Bound], arrays: Arrays) -> None:
+        """Prepare for the next call being like this one, if its plan serves one size, or the last was like it too."""
+        last, self._path = self._path, path if self._loaded else []
+        if len(path) > 1 or (path != last and path[0].variant.conditions.varied) or (loaded := self._loaded) is None:
+            return
+        if path == self._prepared_for:
+            return
+        self._prepared_for, names = path, [info.name for info in self._inputs]
+        try:
+            arena = loaded[1].arenas.pop()
+        except IndexError:
+            arena = Arena()
+        direct = repeat_call(path[0], arrays, [*names, *self._memory.initial], arena)
+        if direct is None:
+            loaded[1].arenas.append(arena)
         stream_direct = None
         if direct and self._memory.initial:
             stream_direct = with_state(direct, names)
             direct = partial(stream_direct, self._memory)
         elif direct:
             stream_direct = partial(_ignoring_memory, direct)
-        output_bytes = sum(x.info.nbytes for x in path[-1].plan.planned.graph.outputs.values())
+        output_bytes = bound_size(
+            sum(x.info.nbytes for x in path[0].plan.planned.graph.outputs.values()), path[0].sizes
+        )
         with self.lock:
             # With state, a wrong output array must be found before the call, not after it.
             self._copies_outputs = output_bytes <= _COPY_OUTPUTS_UP_TO_BYTES and not self._memory.initial
             if self._loaded is not None:
-                self._path, self._direct, self._stream_direct = path, direct, stream_direct
+                self._direct, self._stream_direct = direct, stream_direct
 
 
 def _unpickled(

@@ -12,10 +12,10 @@ from armlet.errors import OptionError
 from armlet.execution.plan import Arrays
 from armlet.model.inputs import accept_inputs
 from armlet.model.model import Model
-from armlet.model.shipping import scouting_options
+from armlet.model.shipping import ScoutingStore, scouting_options
 from armlet.options import Options
 from armlet.planning.planned import PlannedSegment
-from armlet.storage.plans import Planner, PlanStore, StoredPlans
+from armlet.storage.plans import StoredPlans, name_of
 
 
 class PreparingModel:
@@ -52,13 +52,16 @@ class PreparingModel:
         return results
 
 
-class _Filler(PlanStore):
-    """Puts in the cache, for the board, each segment that the scout asks for."""
+class _Filler(ScoutingStore):
+    """Puts the board's plans in the cache. Its program may well meet sizes that this run does not."""
+
+    generalizes = True
 
     def __init__(self, cache: StoredPlans, options: Options) -> None:
-        super().__init__()
-        self._cache, self._options = cache, options
+        super().__init__(options)
+        self._cache = cache
 
-    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedSegment:
-        self._cache.fetch(key, position, replace(self._options, any_size=options.any_size), planner)
-        return planner(options)
+    def keep(self, key: str, segment: PlannedSegment) -> None:
+        stored = (name_of(offer.conditions) for offer in self._cache.offers(key, self.options) if offer.load())
+        if name_of(segment.conditions) not in stored:
+            self._cache.make(key, lambda options: segment, self.options, persists=True)

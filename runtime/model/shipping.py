@@ -1,22 +1,25 @@
 """Compiling a model ahead of time, for this machine or another, into a .armlet file."""
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from armlet.backend.registry import get_backend
-from armlet.errors import OptionError, within_memory
-from armlet.graph import Graph, Layer, Tensor
+from armlet.errors import ArmletError, OptionError, within_memory
+from armlet.execution.plan import Arrays
+from armlet.graph import Graph, Tensor
 from armlet.host.cache import replacing
-from armlet.model.inputs import Shapes, resized
+from armlet.model.inputs import Shapes, accept_inputs, resized
 from armlet.model.loader import ModelSource, backend_order, open_source
 from armlet.model.model import Model
 from armlet.options import Limits, Options
 from armlet.planning.planned import PlannedSegment
 from armlet.storage.container import pack
 from armlet.storage.formats import COMPILED_SUFFIX
-from armlet.storage.plans import Planner, PlanStore, shipped_sections
+from armlet.storage.plans import Offer, Planner, PlanStore, planned_by, shipped_sections
 from armlet.storage.source import Source, network_sections
 
 
@@ -34,7 +37,8 @@ def compile(
     """Write the network, and its plans for `target` (a core, a board or an instruction set), to a .armlet file.
 
     `shapes` replaces the declared shapes of the inputs that it names. Where shapes stay open or depend on data, the
-    file gets the plans that running each of `examples` needs. Any other is made when a call first needs it.
+    file gets the plans that running each of `examples` needs, which serve other sizes too. Any that it still lacks is
+    made when a call first needs it.
     """
     destination = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else str(path)
     if not destination.endswith(COMPILED_SUFFIX):
@@ -47,7 +51,10 @@ def compile(
         if shapes:
             network = _with_outputs(network, scout)
         for example in [examples] if isinstance(examples, dict) or hasattr(examples, "shape") else examples:
+            recorder.generalizes = True
             scout.run(example)
+            with suppress(ArmletError):
+                scout.run(_doubled(scout, example))
         sections = network_sections(network, recorder.blobs, options.backends) | recorder.sections
         try:
             with replacing(destination) as file:
@@ -61,21 +68,46 @@ def scouting_options(options: Options) -> Options:
     return replace(options, backends=tuple(dict.fromkeys(["ref", *options.backends])), optimize=False, target=None)
 
 
-class _Recorder(PlanStore):
-    """Plans for the target each segment that the scout asks for."""
+class ScoutingStore(PlanStore):
+    """Plans for a target each segment that the scout asks for."""
 
     def __init__(self, options: Options) -> None:
         super().__init__()
-        self._options = options
-        self.sections: dict[str, str] = {}
-        self.blobs: dict[str, memoryview] = {}
+        self.options: Options = options
         for name in options.backends:
             get_backend(name).fingerprint(options)  # refuses an unknown target, even if nothing gets planned
 
-    def fetch(self, key: str, position: str, options: Options, planner: Planner) -> PlannedSegment:
-        shipped = replace(self._options, any_size=options.any_size)
-        self.sections |= shipped_sections(key, planner(shipped), shipped, self.blobs)
-        return planner(options)
+    def keep(self, key: str, segment: PlannedSegment) -> None:
+        raise NotImplementedError
+
+    def make(self, key: str, planner: Planner, options: Options, persists: bool) -> Offer:
+        shipped, scouted = planned_by(planner, self.options), planned_by(planner, options)
+        self.keep(key, shipped)
+        # The scout must ask for a new plan whenever the target would need one.
+        guards = (*shipped.conditions.guards, *scouted.conditions.guards)
+        return self._in_memory(replace(scouted, conditions=replace(shipped.conditions, guards=guards)), options)
+
+
+class _Recorder(ScoutingStore):
+    def __init__(self, options: Options) -> None:
+        super().__init__(options)
+        self.sections: dict[str, str] = {}
+        self.blobs: dict[str, memoryview] = {}
+        self._counts = Counter[str]()
+
+    def keep(self, key: str, segment: PlannedSegment) -> None:
+        self.sections |= shipped_sections(f"{key} {self._counts[key]}", segment, self.options, self.blobs)
+        self._counts[key] += 1
+
+
+def _doubled(model: Model, example: Any) -> Arrays:
+    """The example with 2 for each open extent of 1, since a plan for 1 serves no other."""
+    arrays = accept_inputs(example, model.inputs, model.options.limits)
+    for info in model.inputs:
+        for axis, extent in enumerate(info.signature):
+            if not isinstance(extent, int) and arrays[info.name].shape[axis] == 1:
+                arrays[info.name] = arrays[info.name].repeat(2, axis)
+    return arrays
 
 
 def _with_shapes(network: Graph, shapes: Shapes | None) -> Graph:
@@ -91,13 +123,4 @@ def _with_outputs(network: Graph, model: Model) -> Graph:
 
 
 def _redeclared(network: Graph, new: dict[Tensor, Tensor]) -> Graph:
-    def swap(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
-        return tuple(new.get(x, x) for x in tensors)
-
-    return Graph(
-        dict(zip(network.inputs, swap(network.inputs.values()), strict=True)),
-        dict(zip(network.outputs, swap(network.outputs.values()), strict=True)),
-        [Layer(layer.op, swap(layer.inputs), swap(layer.outputs), layer.name) for layer in network.layers],
-        {name: replace(state, updated=new.get(state.updated, state.updated)) for name, state in network.states.items()},
-        network.metadata,
-    )
+    return network.substituted(lambda x: new.get(x, x))

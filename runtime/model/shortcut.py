@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from armlet.backend.workload import DirectCall
-from armlet.execution.executable import Segment
+from armlet.execution.executable import Bound
 from armlet.execution.plan import Arrays
 from armlet.host.forking import Locked
+from armlet.host.memory import Arena
 
 _SETTING_BYTES = 256
 
@@ -27,23 +28,17 @@ class ModelMemory(Locked):
             self.state = self.initial
 
 
-def repeat_call(path: Sequence[Segment], arrays: Arrays, inputs: Sequence[str]) -> DirectCall | None:
-    """A call for inputs like those that have just led along `path`, which gives None for any others.
+def repeat_call(bound: Bound, arrays: Arrays, inputs: Sequence[str], arena: Arena) -> DirectCall | None:
+    """A call for inputs like those that a plan has just served, which gives None for any others. It keeps the arena.
 
-    Stages before the last are skipped if they only read small settings, such as a sample rate, and those are the same.
-    `arrays` holds the inputs and all that those segments computed.
+    Small inputs that the plan depends on, such as a sample rate, must be the same.
     """
-    *earlier, last = path
-    direct = last.plan.direct
-    if direct is None or any(segment.dynamic for segment in earlier):
-        return None
-    settings = {name for segment in earlier for name in (*segment.plan.inputs, *segment.subjects)}.intersection(inputs)
-    passed = [name for name in last.plan.inputs if name in inputs]
-    if not earlier and len(passed) == len(inputs):
-        return direct
+    settings, passed = bound.variant.conditions.example.data.keys(), list(bound.plan.inputs)
     if sum(arrays[name].nbytes for name in settings) > _SETTING_BYTES:
         return None
-    derived = {name: arrays[name] for name in last.plan.inputs if name not in inputs}
+    direct = bound.plan.direct_call(bound.sizes, arena)
+    if direct is None or (not settings and len(passed) == len(inputs)):
+        return direct
     guards = [
         (name, arrays[name].dtype, arrays[name].shape, arrays[name].tobytes() if name in settings else None)
         for name in inputs
@@ -54,7 +49,7 @@ def repeat_call(path: Sequence[Segment], arrays: Arrays, inputs: Sequence[str]) 
     def call(given: Any) -> Arrays | None:
         if type(given) is not dict or len(given) != count:
             return None
-        feed = derived.copy()
+        feed = {}
         try:
             for name, dtype, shape, data in guards:
                 x = given[name]

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from armlet.ops.elementwise import Reinterpret as Reinterpret
     from armlet.ops.indexing import Gather as Gather
     from armlet.ops.indexing import GatherND as GatherND
-    from armlet.ops.indexing import NonZero as NonZero
     from armlet.ops.indexing import Resample as Resample
     from armlet.ops.indexing import ScatterND as ScatterND
     from armlet.ops.linear import MatMul as MatMul
@@ -59,6 +58,7 @@ if TYPE_CHECKING:
     from armlet.ops.reduction import Softmax as Softmax
     from armlet.ops.reduction import TopK as TopK
     from armlet.ops.resize import Resize as Resize
+    from armlet.ops.selection import NonZero as NonZero
     from armlet.ops.transposed import ConvTranspose as ConvTranspose
     from armlet.ops.window import Conv as Conv
     from armlet.ops.window import Pool as Pool
@@ -74,15 +74,16 @@ FAMILIES = {
     "dense": "Activation AddMulAdd FakeQuantization Fill FullyConnected",
     "detection": "DetectionPostProcess SelectBoxes",
     "elementwise": "Cast Dequantize Elementwise Quantize Reinterpret",
-    "indexing": "Gather GatherND NonZero Resample ScatterND",
+    "indexing": "Coordinates DynamicSlice Gather GatherND Resample ScatterND UpdateSlice",
     "linear": "MatMul",
-    "movement": "BroadcastTo Concat Pad Rank Reshape Shape StridedSlice Transpose",
+    "movement": "BroadcastTo Concat Count Pad Rank Reshape Shape Sizes StridedSlice Transpose",
+    "nested": "Branch Nested Repeat",
     "normalization": "BatchNorm InstanceNorm L2Normalize LayerNorm LocalResponseNorm",
     "random": "Multinomial Random",
     "recurrent": "Lstm",
     "reduction": "ArgMinMax CumSum Normalize Reduce Softmax TopK",
-    "resize": "Resize",
-    "selection": "Distinct NonMaxSuppression Survivors",
+    "resize": "Resize ResizeTaps",
+    "selection": "Distinct NonMaxSuppression NonZero Survivors",
     "signal": "Rfft",
     "transposed": "ConvTranspose",
     "window": "Conv Pool",

@@ -25,7 +25,10 @@ class Composite(Op):
 
 @dataclass(frozen=True, eq=False)
 class Dynamic(Op):
-    """A layer whose output shapes depend on its data. `infer` gives open shapes, and planning resumes after it."""
+    """A layer whose output shapes depend on its data, so `infer` gives open ones.
+
+    Unless it is composite too, it ends a segment, and runs between that and the next.
+    """
 
 
 def require_choice(name: str, value: object, *choices: object) -> None:

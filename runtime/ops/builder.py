@@ -14,6 +14,7 @@ from armlet.errors import ModelError, expect
 from armlet.graph import Graph, Layer, Tensor
 from armlet.graph.descriptor import Op
 from armlet.graph.quantization import quantize
+from armlet.graph.sizes import Size
 from armlet.graph.tensor import Quantization, TensorInfo, normalize_axes, normalize_axis
 from armlet.ops.base import require_integers
 from armlet.ops.elementwise import Cast, Dequantize, Elementwise, Quantize, Reinterpret
@@ -187,12 +188,14 @@ class Builder(Graph):
             return sum(1 << position for position, entry in enumerate(index) if holds(entry))
 
         for entry in index:
-            basic = isinstance(entry, int | np.integer | slice | EllipsisType | None) and not isinstance(entry, bool)
+            basic = isinstance(entry, int | Size | np.integer | slice | EllipsisType | None) and not isinstance(
+                entry, bool
+            )
             expect(basic, "an integer, a slice, None or ... as an index", repr(entry))
         slices = [e if isinstance(e, slice) else slice(None if e is Ellipsis else e, None) for e in index]
         op = StridedSlice(
-            begin=tuple(entry.start or 0 for entry in slices),
-            end=tuple(entry.stop or 0 for entry in slices),
+            begin=tuple(0 if entry.start is None else entry.start for entry in slices),
+            end=tuple(0 if entry.stop is None else entry.stop for entry in slices),
             strides=tuple(1 if entry.step is None else entry.step for entry in slices),
             begin_mask=mask(lambda entry: isinstance(entry, slice) and entry.start is None),
             end_mask=mask(lambda entry: isinstance(entry, slice) and entry.stop is None),

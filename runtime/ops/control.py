@@ -1,9 +1,10 @@
-"""Layers that hold other graphs. The runtime runs them itself, and the graphs inside on the model's backends."""
+"""Branches and loops as models have them. Where their shapes are fixed, they become the core layers of `nested`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,11 +16,6 @@ from armlet.ops.expander import Expander
 from armlet.options import Limits
 
 
-def _truth(condition: np.ndarray) -> bool:
-    expect(condition.size == 1, "a condition with one element", f"shape {condition.shape}")
-    return bool(condition.item())
-
-
 @dataclass(frozen=True)
 class If(Composite):
     """(condition, *arguments): the outputs of one branch. Both take all the arguments, in order."""
@@ -28,14 +24,16 @@ class If(Composite):
     else_branch: Graph
 
     def expand(self, net: Expander, condition: Tensor, *arguments: Tensor) -> list[Tensor]:
-        return net.inline(self.then_branch if _truth(net.value(condition)) else self.else_branch, arguments)
+        then, otherwise = (partial(net.inline, graph, arguments) for graph in (self.then_branch, self.else_branch))
+        return net.branch(condition, then, otherwise)
 
 
 @dataclass(frozen=True)
-class Loop(Dynamic):
+class Loop(Composite, Dynamic):
     """(condition, *carried, *captured) -> (*carried, *stacked), running `body` while the condition holds.
 
     The body maps (*carried, *captured) to (condition, *carried, *scanned). Scanned values are stacked over the trips.
+    If a shape changes from trip to trip, other than by appending, the runtime makes the trips itself with `run`.
     """
 
     body: Graph
@@ -48,6 +46,9 @@ class Loop(Dynamic):
         scanned = [tensor.info for tensor in self.body.outputs.values()][1 + self.carried :]
         return [x.replace(shape=None) for x in (*arguments[: self.carried], *scanned)]
 
+    def expand(self, net: Expander, condition: Tensor, *arguments: Tensor) -> list[Tensor]:
+        return net.loop(self, condition, arguments)
+
     def run(
         self, inputs: Sequence[np.ndarray], body: Callable[[Sequence[np.ndarray]], list[np.ndarray]], limits: Limits
     ) -> list[np.ndarray]:
@@ -55,7 +56,10 @@ class Loop(Dynamic):
         scanned = [tensor.info for tensor in self.body.outputs.values()][1 + self.carried :]
         stacks: list[list[np.ndarray]] = [[] for _ in scanned]
         trips = 0
-        while _truth(condition):
+        while True:
+            expect(condition.size == 1, "a condition with one element", f"shape {condition.shape}")
+            if not condition.item():
+                break
             trips += 1
             limits.check("loop_trips", trips, "the loop's trip count")
             condition, *results = body([*carried, *captured])

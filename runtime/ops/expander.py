@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from armlet.errors import expect
 from armlet.graph import Graph, Tensor
-from armlet.graph.tensor import TensorInfo, inverse, normalize_axes, normalize_axis
+from armlet.graph.formulas import sizes_in
+from armlet.graph.tensor import Quantization, TensorInfo, inverse, normalize_axes, normalize_axis
 from armlet.ops.builder import Builder
 from armlet.ops.indexing import Gather
+from armlet.ops.movement import Count, Sizes
 from armlet.options import Limits
+
+Tensors = Sequence[Tensor]
+Step = Callable[[Tensors, Tensors], tuple[Tensors, Tensors]]
 
 
 class Expander(Builder):
@@ -27,20 +32,44 @@ class Expander(Builder):
         """The data of a tensor that decides shapes or parameters."""
         raise NotImplementedError
 
+    def integers(self, tensor: Tensor) -> list[int]:
+        """The same for integers, which may be sizes: the plan then serves other values too."""
+        raise NotImplementedError
+
+    def computed(self, first: Tensor, *others: Tensor) -> list[Tensor]:
+        """The same tensors, once the data of the first is known. What led to the others is not run a second time."""
+        raise NotImplementedError
+
+    def branch(self, condition: Tensor, then: Callable[[], Tensors], otherwise: Callable[[], Tensors]) -> list[Tensor]:
+        """The results of one of two functions that add layers."""
+        raise NotImplementedError
+
+    def loop(self, op: Any, condition: Tensor, arguments: Tensors) -> list[Tensor]:
+        """The outputs of an `ops.Loop`."""
+        raise NotImplementedError
+
+    def scan(self, step: Step, states: Tensors, sequences: Tensors, reverse: bool = False) -> tuple[Tensors, Tensors]:
+        """The last states and the stacked outputs of `step(states, items) -> (states, outputs)` along first axes."""
+        raise NotImplementedError
+
     def inline(self, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
         """Add the layers of another graph, and give its outputs."""
         raise NotImplementedError
 
-    def integers(self, tensor: Tensor) -> list[int]:
-        expect(tensor.dtype.kind in "iu", "an integer tensor", tensor.info)
-        return self.value(tensor).ravel().tolist()
+    def constant(self, value: Any, dtype: DTypeLike | None = None, quantization: Quantization | None = None) -> Tensor:
+        """Sizes among the numbers make it a layer, which each call computes."""
+        if isinstance(value, np.ndarray) or not any(sizes_in(value)):
+            return super().constant(value, dtype, quantization)
+        numbers = np.array(value, object)
+        vector = self.layer(Sizes(tuple(numbers.flat)))
+        return self.cast(self.reshape(vector, numbers.shape), np.int64 if dtype is None else dtype)
 
     def wanted(self, default: Tensor, position: int = 0) -> TensorInfo:
         """The declared type of an output of the composite layer that is being expanded, or else that of `default`."""
         return self.like[position] if position < len(self.like) else default.info
 
     def check_size(self, info: TensorInfo) -> None:
-        extents = math.prod(max(n, 1) for n in info.shape)  # an empty tensor's strides count too
+        extents = math.prod(n or 1 for n in info.shape)  # an empty tensor's strides count too
         if extents * info.dtype.itemsize > self.limits.tensor_bytes:
             self.limits.check("tensor_bytes", extents * info.dtype.itemsize, f"the size in bytes of {info}")
 
@@ -62,11 +91,16 @@ class Expander(Builder):
         axis = x.rank if axis == x.rank else normalize_axis(axis, x.rank)
         return self.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
 
-    def counting(self, count: int, dtype: DTypeLike = np.int32) -> Tensor:
-        """The constant 0, 1, ... count - 1."""
-        expect(count >= 0, "a count that is not negative", count)
-        self.limits.check("tensor_bytes", count * np.dtype(dtype).itemsize, "the size in bytes of a range")
-        return self.constant(np.arange(count, dtype=dtype))
+    def unstacked(self, stack: Tensor, axis: int) -> Tensor:
+        """The items of a stack, joined along an axis of theirs."""
+        count, *shape = stack.shape
+        shape[axis] *= count
+        return self.reshape(self.move_axis(stack, 0, axis % len(shape)), shape)
+
+    def counting(self, count: int, dtype: DTypeLike = np.int32, axis: int = 0, rank: int = 1) -> Tensor:
+        """0, 1, ... count - 1, lying along one axis."""
+        numbers = self.cast(self.layer(Count(count)), dtype)
+        return self.reshape(numbers, [count if i == axis % rank else 1 for i in range(rank)])
 
     def one_hot(self, indices: Tensor, depth: int, on: Tensor, off: Tensor, axis: int) -> Tensor:
         """An index outside 0 to depth - 1 turns nothing on."""

@@ -1,13 +1,14 @@
 """Layers that address elements through indices. An index out of range is an error when the layer runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from armlet.errors import expect
 from armlet.graph.descriptor import Op, require_per_tensor
-from armlet.graph.tensor import OPEN, TensorInfo, normalize_axes, normalize_axis
-from armlet.ops.base import Dynamic, require_choice, require_indices, require_real
+from armlet.graph.tensor import Shape, TensorInfo, normalize_axes, normalize_axis
+from armlet.ops.base import require_choice, require_indices, require_real
 
 
 def _check_batches(x: TensorInfo, indices: TensorInfo, batch_dims: int, most: int) -> None:
@@ -61,12 +62,51 @@ class ScatterND(Op):
         return x
 
 
+def _check_window(x: TensorInfo, axes: Shape, shape: Shape, starts: Sequence[TensorInfo]) -> None:
+    require_per_tensor(x)
+    expect(len(starts) == len(axes), f"a start for each of the axes {axes}", len(starts))
+    for start in starts:
+        expect(start.dtype.kind == "i" and start.size == 1 and not start.quantization, "one signed integer", start)
+    moving = normalize_axes(axes, x.rank)
+    extents = enumerate(zip(shape, x.shape, strict=False))
+    fits = len(shape) == x.rank and all(0 <= n <= whole if i in moving else n == whole for i, (n, whole) in extents)
+    expect(fits, f"a window that fits in {x}", shape)
+
+
 @dataclass(frozen=True)
-class NonZero(Dynamic):
-    """The int64 coordinates [count, rank] of the elements that are not zero."""
+class DynamicSlice(Op):
+    """(x, *starts): the window of this shape that starts there on each of `axes`, and takes the others whole."""
+
+    axes: tuple[int, ...]
+    shape: tuple[int, ...]
+
+    def infer(self, x: TensorInfo, *starts: TensorInfo) -> TensorInfo:
+        _check_window(x, self.axes, self.shape, starts)
+        return x.replace(shape=self.shape)
+
+
+@dataclass(frozen=True)
+class UpdateSlice(Op):
+    """(x, update, *starts): a copy of x with `update` in the place that `DynamicSlice` would read."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorInfo, update: TensorInfo, *starts: TensorInfo) -> TensorInfo:
+        _check_window(x, self.axes, update.shape, starts)
+        expect((update.dtype, update.quantization) == (x.dtype, x.quantization), f"an update typed as {x}", update)
+        return x
+
+
+@dataclass(frozen=True)
+class Coordinates(Op):
+    """The int64 coordinates [count, rank] of the first `count` true elements, filled up with zeros."""
+
+    count: int
 
     def infer(self, x: TensorInfo) -> TensorInfo:
-        return TensorInfo((OPEN, x.rank), np.int64)
+        expect(x.dtype == bool, "a boolean tensor", x)
+        expect(self.count >= 0, "a count that is not negative", self.count)
+        return TensorInfo((self.count, x.rank), np.int64)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,16 +115,20 @@ class Resample(Op):
 
     Along each of `axes` in turn, output i is the sum over t of weights[i, t] * x[indices[i, t]], added from the first
     tap to the last. A quantised tensor is interpolated as float32 steps from its zero point, and rescaled once.
+    Tables that depend on a call's sizes are inputs instead: int32 indices and float32 weights for each axis in turn.
+    An index among those that is out of range stands for the nearest cell.
     """
 
     retypes = True
 
     axes: tuple[int, ...]
-    indices: tuple[np.ndarray, ...]
-    weights: tuple[np.ndarray, ...]
+    indices: tuple[np.ndarray, ...] = ()
+    weights: tuple[np.ndarray, ...] = ()
 
-    def infer(self, x: TensorInfo) -> TensorInfo:
+    def infer(self, x: TensorInfo, *tables: TensorInfo) -> TensorInfo:
         require_real(x)
+        if tables:
+            return self._with_tables(x, tables)
         expect(len(self.axes) == len(self.indices) == len(self.weights), "tables for each axis", len(self.indices))
         shape = list(x.shape)
         for axis, indices, weights in zip(normalize_axes(self.axes, x.rank), self.indices, self.weights, strict=True):
@@ -93,4 +137,13 @@ class Resample(Op):
             expect(weights.dtype.kind in "fiu", "real weights", weights.dtype)
             expect(((indices >= 0) & (indices < shape[axis])).all(), f"taps within axis {axis} of {x}", "others")
             shape[axis] = len(indices)
+        return x.replace(shape=shape)
+
+    def _with_tables(self, x: TensorInfo, tables: Sequence[TensorInfo]) -> TensorInfo:
+        expect(len(tables) == 2 * len(self.axes) and not self.indices, "two tables for each axis", len(tables))
+        shape = list(x.shape)
+        for axis, indices, weights in zip(normalize_axes(self.axes, x.rank), tables[::2], tables[1::2], strict=True):
+            paired = indices.rank == 2 and indices.shape == weights.shape and indices.shape[1] and shape[axis]
+            expect(paired and (indices.dtype, weights.dtype) == (np.int32, np.float32), "tables of taps", indices)
+            shape[axis] = indices.shape[0]
         return x.replace(shape=shape)

@@ -8,6 +8,7 @@ import numpy as np
 from armlet.errors import expect
 from armlet.graph.descriptor import Op, require_per_tensor
 from armlet.graph.quantization import quantize
+from armlet.graph.sizes import Cells, is_known
 from armlet.graph.tensor import TensorInfo, broadcast_shapes, normalize_axes, normalize_axis
 from armlet.ops.base import require_choice, require_integers
 
@@ -39,6 +40,27 @@ class Rank(Op):
 
 
 @dataclass(frozen=True)
+class Sizes(Op):
+    """An int64 vector of numbers that follow from the sizes of a call's inputs."""
+
+    values: tuple[int, ...]
+
+    def infer(self) -> TensorInfo:
+        return TensorInfo((len(self.values),), np.int64)
+
+
+@dataclass(frozen=True)
+class Count(Op):
+    """The int64 vector 0, 1, ... length - 1."""
+
+    length: int
+
+    def infer(self) -> TensorInfo:
+        expect(self.length >= 0, "a count that is not negative", self.length)
+        return TensorInfo((self.length,), np.int64)
+
+
+@dataclass(frozen=True)
 class Reshape(Op):
     """One extent may be -1, for whatever is left."""
 
@@ -46,9 +68,9 @@ class Reshape(Op):
 
     def infer(self, x: TensorInfo) -> TensorInfo:
         require_integers("shape", self.shape, least=-1)
-        known = math.prod(int(n) for n in self.shape if n != -1)
+        known = math.prod(n for n in self.shape if n != -1)
         expect(self.shape.count(-1) <= (known > 0), "at most one extent of -1, and none beside a 0", self.shape)
-        shape = tuple(x.size // known if n == -1 else int(n) for n in self.shape)
+        shape = tuple(x.size // known if n == -1 else n for n in self.shape)
         expect(math.prod(shape) == x.size, f"a shape that holds the {x.size} elements of {x}", self.shape)
         quantization = x.quantization
         if quantization and quantization.axis is not None:
@@ -107,9 +129,12 @@ class StridedSlice(Op):
                 index.append(None)
             elif self.shrink_axis_mask >> i & 1:
                 extent = shape[len(index) - index.count(None)]
-                position = (0 if stride > 0 else -1) if self.begin_mask >> i & 1 else int(begin)
-                expect(-extent <= position < extent, f"an index in [{-extent}, {extent - 1}] for entry {i}", position)
-                index.append(position % extent)
+                position = (0 if stride > 0 else -1) if self.begin_mask >> i & 1 else begin
+                if is_known(position):  # the tracer gives any other to a layer that checks it as it runs
+                    within = -extent <= position < extent
+                    expect(within, f"an index in [{-extent}, {extent - 1}] for entry {i}", position)
+                    position = position + extent if position < 0 else position
+                index.append(position)
             else:
                 start, stop = None if self.begin_mask >> i & 1 else begin, None if self.end_mask >> i & 1 else end
                 index.append(slice(start, stop, stride))
@@ -120,8 +145,8 @@ class StridedSlice(Op):
         extents, shape = iter(x.shape), []
         for entry in self.index(x.shape):
             extent = 1 if entry is None else next(extents)
-            if not isinstance(entry, int):
-                shape.append(len(range(extent)[entry or slice(None)]))
+            if isinstance(entry, slice | None):
+                shape.append(Cells.of(entry or slice(None), extent).length)
         return x.replace(shape=shape)
 
 
@@ -174,4 +199,4 @@ class Pad(Op):
         for extent, pair in zip(x.shape, self.pads, strict=True):
             require_integers("pads", pair, least=0, count=2)
             expect(extent or self.mode == "constant" or not any(pair), f"elements to {self.mode}", x)
-        return x.replace(shape=[n + int(a) + int(b) for n, (a, b) in zip(x.shape, self.pads, strict=True)])
+        return x.replace(shape=[n + a + b for n, (a, b) in zip(x.shape, self.pads, strict=True)])

@@ -1,9 +1,9 @@
-"""The LSTM, unrolled over its sequence."""
+"""The LSTM, and the walk through a sequence that all recurrent layers share."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -15,12 +15,40 @@ from armlet.graph.tensor import Quantization, Shape, TensorInfo
 from armlet.ops.base import Composite, require_choice, require_indices, require_real
 from armlet.ops.builder import Builder, Operand
 from armlet.ops.dense import Activation
-from armlet.ops.expander import Expander
+from armlet.ops.expander import Expander, Tensors
 from armlet.ops.reduction import Normalize
 
 OPTIONAL = ("bias", "peephole", "norm", "projection", "projection_bias", "lengths", "auxiliary")
 _FLOAT = TensorInfo((), np.float32)
 _SIGMOID, _TANH = Activation("sigmoid"), Activation("tanh")
+
+
+def recur(
+    net: Expander,
+    step: Callable[[Tensors, Tensor], Tensors],
+    states: Tensors,
+    inputs: Tensor,
+    lengths: Tensor | None,
+    reverse: bool,
+) -> list[Tensor]:
+    """The first state after each step through `inputs` [T, B, ...], and then the last states, each [B, units].
+
+    Past its length, a sequence keeps its states and gives zeros.
+    """
+
+    def trip(states: Tensors, items: Tensors) -> tuple[Tensors, Tensors]:
+        new = step(states, items[0])
+        if lengths is None:
+            return new, new[:1]
+        output = net.where(items[1], new[0], net.full((), 0, new[0].info))
+        return [net.where(items[1], *pair) for pair in zip(new, states, strict=True)], [output]
+
+    sequences = [inputs]
+    if lengths is not None:
+        ends = net.expand_dims(net.cast(lengths, np.int64), [1])
+        sequences.append(net.elementwise("greater", ends, net.counting(inputs.shape[0], np.int64, 0, 3)))
+    last, outputs = net.scan(trip, states, sequences, reverse)
+    return [*outputs, *last]
 
 
 @dataclass(frozen=True)
@@ -111,20 +139,14 @@ class Lstm(Composite):
         inputs = unit.product(steps, "input_weights", None if "norm" in operands else operands.get("bias"))
         if "auxiliary" in operands:
             inputs = net.add(inputs, net.real(operands["auxiliary"]))
-        inputs, outputs = unit.saturated(inputs, self.gates), []
-        order = range(steps.shape[time])[:: -1 if self.reverse else 1]
-        for t in order:
-            output, new_cell = unit.step(net.along(inputs, time, t), hidden, cell)
-            if "lengths" in operands:
-                running = net.expand_dims(net.elementwise("greater", net.cast(operands["lengths"], np.int64), t), [1])
-                hidden, cell = net.where(running, output, hidden), net.where(running, new_cell, cell)
-                output = net.where(running, output, net.full((), 0, output.info))
-            else:
-                hidden, cell = output, new_cell
-            outputs.append(output)
-        shape = (*x.shape[:-1], hidden.shape[1])
-        sequence = net.stack(outputs[:: order.step], time) if outputs else net.full(shape, 0, hidden.info)
-        return list(map(net.convert, (net.reshape(sequence, shape), hidden, cell), wanted))
+
+        def step(states: Tensors, sums: Tensor) -> Tensors:
+            return unit.step(sums, *states)
+
+        inputs = net.move_axis(unit.saturated(inputs, self.gates), time, 0)
+        sequence, hidden, cell = recur(net, step, (hidden, cell), inputs, operands.get("lengths"), self.reverse)
+        sequence = net.reshape(net.move_axis(sequence, 0, time), (*x.shape[:-1], hidden.shape[1]))
+        return list(map(net.convert, (sequence, hidden, cell), wanted))
 
     def multiply(
         self, net: Expander, x: Tensor, matrix: Tensor, bias: Tensor | None, like: TensorInfo | None

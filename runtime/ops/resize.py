@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.graph.tensor import normalize_axes
+from armlet.graph.descriptor import Op
+from armlet.graph.sizes import is_symbolic, same
+from armlet.graph.tensor import Shape, TensorInfo, normalize_axes
 from armlet.ops.base import Composite, require_choice, require_integers
 from armlet.ops.expander import Expander
 from armlet.ops.indexing import Resample
@@ -20,13 +22,25 @@ from armlet.ops.indexing import Resample
 class _Axis(NamedTuple):
     size: int
     output: int
-    length: float
-    """The resized length, before it is rounded to `output` cells."""
+    scale: float | None
     start: float
     end: float
 
+    @property
+    def length(self) -> float:
+        """The resized length, before it is rounded to `output` cells."""
+        return self.size * self.scale if self.scale else self.output
+
     def unscaled(self, i: np.ndarray) -> np.ndarray:
         return i / np.float32(self.length / self.size) if i.dtype == np.float32 else i * self.size / self.length
+
+
+def _scaled(size: int, scale: float) -> int:
+    """The floor of the float32 product, which integers give too for as long as that is exact."""
+    numerator, denominator = np.float32(scale).as_integer_ratio()
+    if is_symbolic(size) and size * numerator <= 2**24 * (numerator & -numerator):
+        return size * numerator // denominator
+    return math.floor(np.float32(int(size)) * np.float32(scale))
 
 
 def _half_pixel(i: np.ndarray, a: _Axis) -> np.ndarray:
@@ -75,6 +89,7 @@ COORDINATES: dict[str, Callable[[np.ndarray, _Axis], np.ndarray]] = {
     "tflite_fixed_point_half_pixel": _tflite_fixed_point(True, False),
     "tflite_fixed_point_align_corners": _tflite_fixed_point(False, True),
 }
+_DRIFTING = {name for name in COORDINATES if "fixed_point" in name or "crop" in name}
 ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "round_prefer_floor": lambda position: np.ceil(position - 0.5),
     "round_prefer_ceil": lambda position: np.floor(position + 0.5),
@@ -122,39 +137,63 @@ class Resize(Composite):
         require_choice("coordinates", self.coordinates, *COORDINATES)
         require_choice("rounding", self.rounding, *ROUNDINGS)
         expect(abs(self.cubic_a) < 2**31, "a finite cubic_a", self.cubic_a)
-        axes, like = self._axes(x), net.wanted(x)
+        axes, like = self._axes(x.shape), net.wanted(x)
         shape = [axes[axis].output if axis in axes else n for axis, n in enumerate(x.shape)]
         net.check_size(x.info.replace(shape=shape))
         if 0 in shape:
             return net.full(shape, 0, like)
         expect(x.info.size, "an input with elements to sample", x.info)
-        positions, tables, precision = {}, {}, np.float32 if self.float32_positions else np.float64
+        repeats, tables = [1] * x.rank, {}
         for axis, a in axes.items():
-            net.limits.check(
-                "tensor_bytes", a.output * self._radius(a) * 32, f"the size in bytes of the taps for axis {axis}"
-            )
-            positions[axis] = COORDINATES[self.coordinates](np.arange(a.output, dtype=precision), a).astype(np.float64)
-            if self.mode == "nearest":  # a float32 scale of 1.6 is a little more, and 8 / 1.6 must still be cell 5
-                positions[axis] = positions[axis].astype(np.float32).astype(np.float64)
-            if self._shrink(a) < 1 or not np.array_equal(positions[axis], np.arange(a.size)):
-                tables[axis] = self._taps(positions[axis], a)
-        if self.mode == "nearest" or not tables:
-            y = net.convert(_pick(net, x, {axis: indices[:, 0] for axis, (indices, _) in tables.items()}), like)
-        else:
-            op = Resample(tuple(tables), *zip(*tables.values(), strict=True))
-            if x.info.is_real:
-                y = net.layer(op, x, like=like)
+            taps = 2 * self._radius(a)
+            net.limits.check("tensor_bytes", a.output * taps * 16, f"the size in bytes of the taps for axis {axis}")
+            if factor := self._repeat(a):
+                repeats[axis] = factor
             else:
-                y = net.convert(net.elementwise("round", net.layer(op, net.real(x))), like)
+                scales = self.scales and (self.scales[list(axes).index(axis)],)
+                alone = replace(self, axes=(0,), sizes=(a.output,), scales=scales, roi=((a.start, a.end),))
+                tables[axis] = net.layer_outputs(ResizeTaps(alone, a.size, 1 if self.mode == "nearest" else taps))
+        if self.mode == "nearest" or not tables:
+            for axis, (indices, _) in tables.items():
+                x = net.gather(x, net.reshape(indices, [-1]), axis)
+            y = net.convert(net.repeat(x, repeats), like)
+        else:
+            operands = [table for pair in tables.values() for table in pair]
+            if all(table.value is not None for table in operands):
+                op, operands = Resample(tuple(tables), *(tuple(t.value for t in operands[i::2]) for i in (0, 1))), []  # type: ignore[arg-type]
+            else:
+                op = Resample(tuple(tables))
+            y = net.layer(op, x if x.info.is_real else net.real(x), *operands, like=like if x.info.is_real else None)
+            y = y if x.info.is_real else net.convert(net.elementwise("round", y), like)
         for axis, a in axes.items() if self.coordinates == "tf_crop_and_resize" else ():
-            outside = (positions[axis] < 0) | (positions[axis] > a.size - 1)
-            if outside.any():
+            positions = self._positions(a)
+            if (outside := (positions < 0) | (positions > a.size - 1)).any():
                 y = net.where(
                     outside.reshape(-1, *[1] * (x.rank - 1 - axis)), net.full((), self.extrapolation, like), y
                 )
         return y
 
-    def _axes(self, x: Tensor) -> dict[int, _Axis]:
+    def _positions(self, axis: _Axis) -> np.ndarray:
+        cells = np.arange(axis.output, dtype=np.float32 if self.float32_positions else np.float64)
+        positions = COORDINATES[self.coordinates](cells, axis._replace(size=int(axis.size), output=len(cells)))
+        # A float32 scale of 1.6 is a little more, and 8 / 1.6 must still be cell 5.
+        return positions.astype(np.float32 if self.mode == "nearest" else np.float64).astype(np.float64)
+
+    def _repeat(self, axis: _Axis) -> int:
+        """How many times over the axis just repeats each cell, which needs no table; or 0 if it does something else."""
+        factor = axis.output // axis.size
+        if is_symbolic(axis.size, axis.output):
+            # By a power of two, positions are exact, and depend on the size only where they are tied to the corners.
+            regular = not is_symbolic(factor) and factor.bit_count() == 1 and axis.scale in (None, factor)
+            anchored = factor != 1 and "corners" in self.coordinates if regular else True
+            if anchored or self.coordinates in _DRIFTING or not same(axis.output, factor * axis.size):
+                return 0
+            axis = axis._replace(size=8, output=8 * factor)
+        if self.mode != "nearest":
+            return int(self._shrink(axis) == 1 and np.array_equal(self._positions(axis), np.arange(axis.size)))
+        return factor * np.array_equal(self._taps(axis)[0][:, 0], np.repeat(np.arange(axis.size), factor))
+
+    def _axes(self, shape: Shape) -> dict[int, _Axis]:
         count = len(self.axes)
         if self.scales:
             fit = len(self.scales) == count and all(2**-31 < scale < 2**31 for scale in self.scales)
@@ -164,10 +203,9 @@ class Resize(Composite):
         roi = self.roi or ((0.0, 1.0),) * count
         expect(len(roi) == count and (np.abs(roi) < 2**31).all(), f"a finite (start, end) for {count} axes in roi", roi)
         axes = {}
-        for i, axis in enumerate(normalize_axes(self.axes, x.rank)):
-            size = x.shape[axis]
-            output = self.sizes[i] if self.sizes else math.floor(np.float32(size) * np.float32(self.scales[i]))
-            axes[axis] = _Axis(size, output, size * self.scales[i] if self.scales else output, *roi[i])
+        for i, axis in enumerate(normalize_axes(self.axes, len(shape))):
+            output = self.sizes[i] if self.sizes else _scaled(shape[axis], self.scales[i])
+            axes[axis] = _Axis(shape[axis], output, self.scales[i] if self.scales else None, *roi[i])
         return axes
 
     def _shrink(self, axis: _Axis) -> float:
@@ -177,8 +215,9 @@ class Resize(Composite):
     def _radius(self, axis: _Axis) -> int:
         return math.ceil((2 if self.mode == "cubic" else 1) / self._shrink(axis))
 
-    def _taps(self, positions: np.ndarray, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
+    def _taps(self, axis: _Axis) -> tuple[np.ndarray, np.ndarray]:
         """The input cells [outputs, taps] that make each output, and their weights."""
+        positions = self._positions(axis)
         if self.mode == "nearest":
             if self.float32_positions:  # what is this near the middle of two cells counts as a tie
                 positions = np.where(np.abs(positions % 1 - 0.5) <= 1e-6, np.floor(positions) + 0.5, positions)
@@ -202,13 +241,16 @@ class Resize(Composite):
         return np.clip(cells, 0, axis.size - 1).astype(np.int32), weights.astype(np.float32)
 
 
-def _pick(net: Expander, x: Tensor, cells: dict[int, np.ndarray]) -> Tensor:
-    """The given cells along each axis. Where every cell just repeats, a broadcast does it without a table."""
-    repeats = [1] * x.rank
-    for axis, chosen in cells.items():
-        factor = len(chosen) // x.shape[axis]
-        if np.array_equal(chosen, np.repeat(np.arange(x.shape[axis]), factor)):
-            repeats[axis] = factor
-        else:
-            x = net.gather(x, chosen, axis)
-    return net.repeat(x, repeats)
+@dataclass(frozen=True)
+class ResizeTaps(Op):
+    """The int32 indices and float32 weights [outputs, taps] with which a resize of one axis samples `size` cells."""
+
+    resize: Resize
+    size: int
+    taps: int
+
+    def infer(self) -> list[TensorInfo]:
+        return [TensorInfo((*self.resize.sizes, self.taps), dtype) for dtype in (np.int32, np.float32)]
+
+    def tables(self) -> tuple[np.ndarray, np.ndarray]:
+        return self.resize._taps(self.resize._axes((self.size,))[0])

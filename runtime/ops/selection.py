@@ -5,9 +5,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from armlet.errors import expect
+from armlet.graph import Tensor
 from armlet.graph.descriptor import Op
+from armlet.graph.sizes import clamped
 from armlet.graph.tensor import OPEN, TensorInfo, normalize_axis
-from armlet.ops.base import Dynamic
+from armlet.ops.base import Composite, Dynamic
+from armlet.ops.expander import Expander
+from armlet.ops.indexing import Coordinates, GatherND
 
 
 @dataclass(frozen=True)
@@ -27,15 +31,40 @@ class Survivors(Op):
         fits = scores.dtype.kind == "f" and scores.rank == 3 and scores.shape[::2] == boxes.shape[:2]
         expect(fits, f"float scores of shape [{boxes.shape[0]}, classes, {boxes.shape[1]}]", scores)
         expect(0 <= self.iou_threshold <= 1, "an iou_threshold in [0, 1]", self.iou_threshold)
-        return TensorInfo((*scores.shape[:2], min(max(self.most, 0), scores.shape[2])), np.int64)
+        return TensorInfo((*scores.shape[:2], clamped(self.most, 0, scores.shape[2])), np.int64)
+
+
+def _count(net: Expander, flags: Tensor) -> Tensor:
+    return net.reduce("sum", net.cast(net.reshape(flags, [flags.info.size]), np.int64))
 
 
 @dataclass(frozen=True)
-class NonMaxSuppression(Dynamic, Survivors):
+class NonZero(Composite, Dynamic):
+    """The int64 coordinates [count, rank] of the elements that are not zero."""
+
+    def infer(self, x: TensorInfo) -> TensorInfo:
+        return TensorInfo((OPEN, x.rank), np.int64)
+
+    def expand(self, net: Expander, x: Tensor) -> Tensor:
+        flags = net.cast(net.real(x) if x.quantization else x, bool)
+        count, flags = net.computed(_count(net, flags), flags)
+        return net.layer(Coordinates(*net.integers(count)), flags)
+
+
+@dataclass(frozen=True)
+class NonMaxSuppression(Composite, Dynamic, Survivors):
     """The same boxes as a list, with a row of (batch, class, box) for each."""
 
     def infer(self, boxes: TensorInfo, scores: TensorInfo) -> TensorInfo:
         return super().infer(boxes, scores).replace(shape=(OPEN, 3))
+
+    def expand(self, net: Expander, boxes: Tensor, scores: Tensor) -> Tensor:
+        chosen = net.layer(Survivors(self.most, self.iou_threshold, self.score_threshold), boxes, scores)
+        count, chosen = net.computed(_count(net, net.elementwise("greater_equal", chosen, 0)), chosen)
+        places = net.layer(Coordinates(*net.integers(count)), net.elementwise("greater_equal", chosen, 0))
+        return net.concat(
+            [net.along(places, 1, slice(2)), net.expand_dims(net.layer(GatherND(), chosen, places), [1])], 1
+        )
 
 
 @dataclass(frozen=True)

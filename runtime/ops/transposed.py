@@ -10,6 +10,7 @@ import numpy as np
 
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.sizes import maximum
 from armlet.graph.tensor import Quantization, Shape
 from armlet.ops.base import Composite, require_choice, require_integers
 from armlet.ops.builder import Builder
@@ -39,7 +40,7 @@ def _phases(size: int, window: int, stride: int, dilation: int, before: int, out
     longest, step = int(delays[-1]), max(int(np.gcd.reduce(delays)), 1)
     taps = np.full((stride, longest // step + 1), -1)
     taps[phases, (longest - delays) // step] = np.arange(window)
-    padding = max(longest - before // stride, 0), max(-(-(before + output) // stride) - size, 0)
+    padding = max(longest - before // stride, 0), maximum(-(-(before + output) // stride) - size, 0)
     start = before - (longest - padding[0]) * stride
     return _Phases(taps, step, padding, slice(start, start + output))
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from armlet.errors import expect
 from armlet.graph.descriptor import Op, require_per_tensor
+from armlet.graph.formulas import Table
+from armlet.graph.sizes import clamped, maximum, same, whole
 from armlet.graph.tensor import Shape, TensorInfo
 from armlet.ops.base import require_choice, require_integers
 from armlet.ops.linear import Product
@@ -36,20 +38,42 @@ class WindowAxis(NamedTuple):
         """The length of the padded input that the windows cover."""
         return (self.output - 1) * self.stride + self.span
 
-    def tap_bounds(self, with_padding: bool = False) -> tuple[np.ndarray, np.ndarray]:
-        """For each window, the range of its taps that fall on the data, or on the data and its declared padding."""
-        starts = np.arange(self.output) * self.stride - self.before
+    @property
+    def is_padded(self) -> bool:
+        """Whether it has padding at any size, as "same" with a stride may have at only some."""
+        return not same((self.before, self.after), (0, 0))
+
+    def tap_bounds(self, window: int, with_padding: bool = False) -> tuple[int, int]:
+        """The range of a window's taps that fall on the data, or on the data and its declared padding."""
+        start = window * self.stride - self.before
         ends = (-self.before, self.size + self.after) if with_padding else (0, self.size)
-        first, end = (np.clip(-((starts - cell) // self.dilation), 0, self.window) for cell in ends)
+        first, end = (clamped(-((start - cell) // self.dilation), 0, self.window) for cell in ends)
         return first, end
 
-    def cell_counts(self, with_padding: bool = False) -> np.ndarray:
-        first, end = self.tap_bounds(with_padding)
+    def cell_count(self, window: int, with_padding: bool = False) -> int:
+        first, end = self.tap_bounds(window, with_padding)
         return end - first
+
+    def tap_ranges(self) -> np.ndarray:
+        """[2, windows]: `tap_bounds` of each."""
+        return Table.of([self.output], self.tap_bounds).array().T
+
+    def cell_counts(self, with_padding: bool = False) -> np.ndarray:
+        return Table.of([self.output], lambda window: [self.cell_count(window, with_padding)]).array()[:, 0]
 
 
 ONE_CELL = WindowAxis(size=1, window=1, stride=1, dilation=1, before=0, after=0, output=1)
 """Stands in for an axis that a kernel has and its layer lacks."""
+
+
+def always_covers_data(axes: Sequence[WindowAxis]) -> bool:
+    """Whether it is certain that no window lies wholly in the padding."""
+    return all(
+        axis.before < axis.span
+        and (axis.output - 1) * axis.stride < axis.before + axis.size
+        and axis.dilation <= axis.size
+        for axis in axes
+    )
 
 
 def window_axes(
@@ -67,20 +91,20 @@ def window_axes(
     for axis, (size, extent, stride, dilation) in enumerate(zip(sizes, window, strides, dilations, strict=True)):
         span = (extent - 1) * dilation + 1
         if isinstance(padding, str):
-            total = 0 if padding == "valid" else max(0, (size - 1) // stride * stride + span - size)
+            total = 0 if padding == "valid" else maximum(0, span - 1 - (size - 1) % stride)
             before = (total + (padding == "same_lower")) // 2
             after = total - before
         else:
             require_integers("padding", padding[axis], least=0, count=2)
             before, after = padding[axis]
-        largest = max(span, stride, before, after)
+        largest = maximum(span, stride, before, after)
         expect(largest < 2**31, f"a window, stride and padding below 2**31 on spatial axis {axis}", largest)
         room = size + before + after - span
         steps = -(-room // stride) if ceil else room // stride
         expect(steps >= 0, f"a window within the padded extent of {size + before + after} on spatial axis {axis}", span)
         if ceil and steps and steps * stride >= size + before:
             steps -= 1  # rounding up may not add a window that starts past the data
-        axes.append(WindowAxis(*map(int, (size, extent, stride, dilation, before, after, steps + 1))))
+        axes.append(WindowAxis(*map(whole, (size, extent, stride, dilation, before, after, steps + 1))))
     return axes
 
 

@@ -3,7 +3,10 @@
 Each sweep offers every layer to its rules in the order given here, and the first rule that accepts wins.
 """
 
+from dataclasses import replace
+
 from armlet.graph import Graph
+from armlet.ops.nested import Nested
 from armlet.options import Limits
 from armlet.passes import affine, attention, layout, movement, patterns, pixels, quantized, weights, windows
 from armlet.passes.journal import Journal
@@ -76,6 +79,12 @@ SWEEPS = (
 def optimize(graph: Graph, limits: Limits, journal: Journal | None = None) -> Graph:
     """An equivalent graph with the same input tensors and output names, in time proportional to its length."""
     graph, journal = graph.pruned(), journal or Journal()
+    graph.layers = [
+        replace(layer, op=layer.op.with_graphs(lambda inner: optimize(inner, limits, journal)))
+        if isinstance(layer.op, Nested)
+        else layer
+        for layer in graph.layers
+    ]
     for rules in SWEEPS:
         graph = Rewriter(rules, limits, journal).sweep(graph)
     return graph

@@ -8,6 +8,7 @@ import numpy as np
 from armlet import ops
 from armlet.graph import Layer, Tensor
 from armlet.graph.narrowing import narrow_type
+from armlet.graph.sizes import is_symbolic, same
 from armlet.passes.rewriter import Rewriter, rule
 
 _LARGEST_SCALE = 2.0**60
@@ -34,7 +35,7 @@ def channel_constant(layer: Layer) -> tuple[Tensor, np.ndarray] | None:
     x, constant = operands
     if not x.rank or any(extent != 1 for extent in constant.shape[:-1]):
         return None
-    return x, np.broadcast_to(constant.ravel(), x.shape[-1:])
+    return None if is_symbolic(x.shape[-1]) else (x, np.broadcast_to(constant.ravel(), x.shape[-1:]))
 
 
 def _is_plain_scale(scale: np.ndarray) -> bool:
@@ -165,7 +166,7 @@ def fold_into_product_after(net: Rewriter, layer: Layer) -> Tensor | None:
     """A scale on a product's input goes into its weights, and an offset into its bias unless padding would miss it."""
     op, rows = layer.op, layer.inputs[0]
     reshape = net.private_producer(rows, "Reshape")
-    source = reshape.inputs[0] if reshape and reshape.inputs[0].shape[-1:] == rows.shape[-1:] else rows
+    source = reshape.inputs[0] if reshape and same(reshape.inputs[0].shape[-1:], rows.shape[-1:]) else rows
     inner = net.private_producer(source, "add mul")
     operands = inner and channel_constant(inner)
     if not inner or not operands or (weights := _own_weights(net, layer)) is None:
@@ -175,7 +176,7 @@ def fold_into_product_after(net: Rewriter, layer: Layer) -> Tensor | None:
         by_filter = np.repeat(constant.reshape(op.groups, -1), len(weights) // op.groups, axis=0)
         spread = by_filter.reshape(len(weights), *[1] * (weights.ndim - 2), -1)
         summed_axes = tuple(range(1, weights.ndim))
-        is_uniform = not any(axis.before or axis.after for axis in op.axes(x.info, layer.inputs[1].info))
+        is_uniform = not any(axis.is_padded for axis in op.axes(x.info, layer.inputs[1].info))
     else:
         spread, summed_axes, is_uniform = constant[:, None], (0,), weights.ndim == 2
     if inner.op.kind == "mul":

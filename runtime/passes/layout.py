@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.sizes import hint, same
 from armlet.graph.tensor import Shape, inverse
 from armlet.passes.hints import Permutation, channels_last, permutation_of
 from armlet.passes.movement import kept_cells, reorders, take
@@ -37,7 +38,7 @@ def _is_reordered(net: Rewriter, x: Tensor) -> bool:
 def _copied_elements(net: Rewriter, x: Tensor, order: Permutation) -> int:
     """How many elements have to move at run time, to have x in another order of axes."""
     shape, first = _source(net, x, len(order))
-    return x.info.size if x.value is None and reorders(shape, [first[axis] for axis in order]) else 0
+    return hint(x.info.size) if x.value is None and reorders(shape, [first[axis] for axis in order]) else 0
 
 
 def _working_order(net: Rewriter, operands: Sequence[Tensor], shape: Shape) -> Permutation | None:
@@ -45,13 +46,13 @@ def _working_order(net: Rewriter, operands: Sequence[Tensor], shape: Shape) -> P
     transposed = [x for x in operands if x.rank == len(shape) and net.producer(x, "Transpose")]
     if not transposed:
         return None
-    lead = max(transposed, key=lambda x: (_is_reordered(net, x), x.info.size))
+    lead = max(transposed, key=lambda x: (_is_reordered(net, x), hint(x.info.size)))
     order = inverse(_source(net, lead, lead.rank)[1])
     if net.wanted_order and not reorders(
         [shape[axis] for axis in order], [order.index(axis) for axis in net.wanted_order]
     ):
         return order
-    saved = lead.info.size if _is_reordered(net, lead) else 0
+    saved = hint(lead.info.size) if _is_reordered(net, lead) else 0
     cost = sum(_copied_elements(net, x, order) for x in operands)
     return order if cost * _WORTHWHILE_RATIO <= saved and (saved or not reorders(shape, order)) else None
 
@@ -81,7 +82,7 @@ def sink_shuffle(net: Rewriter, layer: Layer) -> Tensor | None:
 @rule("Pad BroadcastTo Resample Softmax CumSum")
 def sink_through_axes(net: Rewriter, layer: Layer) -> Tensor | None:
     """Layers that keep their rank, and name axes in their parameters."""
-    op, (x,), shape = layer.op, layer.inputs, layer.outputs[0].shape
+    op, (x, *tables), shape = layer.op, layer.inputs, layer.outputs[0].shape
     if not (order := _working_order(net, [x], shape)):
         return None
     place = inverse(order)
@@ -97,7 +98,7 @@ def sink_through_axes(net: Rewriter, layer: Layer) -> Tensor | None:
         if op.axis % x.rank == last and place[last] != last and net.wanted_order != order:
             return net.decline("it is fastest along the last axis, so the copy pays for itself")
         op = replace(op, axis=place[op.axis])
-    return net.transpose(net.redo(layer, net.transpose(x, order), op=op), place)
+    return net.transpose(net.redo(layer, net.transpose(x, order), *tables, op=op), place)
 
 
 @rule("Reduce ArgMinMax StridedSlice Gather")
@@ -135,17 +136,20 @@ def pool_channels_last(net: Rewriter, layer: Layer) -> Tensor | None:
 def _blocks(before: Shape, after: Shape) -> list[tuple[list[int], list[int]]]:
     """A reshape as the shortest runs of old axes that become runs of new axes.
 
-    Old axes of extent 1 are left out, and new ones join the block before them.
+    Old axes of extent 1 are left out, and new ones join the block before them. There are none if sizes that are equal
+    in the call at hand need not be.
     """
     old = iter([axis for axis, extent in enumerate(before) if extent != 1])
     blocks: list[tuple[list[int], list[int]]] = []
     consumed = produced = 1
     for axis, extent in enumerate(after):
-        if not blocks or (consumed == produced and extent != 1):
+        if hint(consumed) == hint(produced) and not same(consumed, produced):
+            return []
+        if not blocks or (same(consumed, produced) and extent != 1):
             blocks.append(([], []))
         blocks[-1][1].append(axis)
         produced *= extent
-        while consumed < produced:
+        while hint(consumed) < hint(produced):
             blocks[-1][0].append(next(old))
             consumed *= before[blocks[-1][0][-1]]
     return blocks
@@ -165,6 +169,8 @@ def sink_through_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
     if not reorders(source.shape, place):
         return net.reshape(source, shape)
     blocks = [([place[axis] for axis in old], new) for old, new in _blocks(x.shape, shape)]
+    if not blocks:
+        return None
     blocks.sort(key=lambda block: block[0][:1])
     if reorders(source.shape, [axis for old, _ in blocks for axis in old]):
         if not (wanted := net.wanted_order) or not reorders(shape, wanted):
@@ -186,7 +192,7 @@ def flatten_in_any_order(net: Rewriter, layer: Layer) -> Tensor | None:
     if not inner or weights.value is None or weights.rank != 2 or not net.is_private(weights):
         return None
     shape, order = inner.outputs[0].shape, inverse(permutation_of(inner))
-    kept = next((axis for axis in range(len(shape)) if math.prod(shape[axis:]) == x.shape[-1]), None)
+    kept = next((axis for axis in range(len(shape)) if same(math.prod(shape[axis:]), x.shape[-1])), None)
     if kept is None or order[:kept] != tuple(range(kept)):
         return None
     rows = net.reshape(weights, (*shape[kept:], weights.shape[1]))

@@ -8,6 +8,7 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.sizes import Cells, at_most, hint, same
 from armlet.graph.tensor import broadcast_shapes
 from armlet.passes.hints import permutation_of
 from armlet.passes.rewriter import Rewriter, rule
@@ -59,7 +60,7 @@ def unit_axes_as_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
     """A layer that only adds or drops axes of extent 1."""
     op, (x,), (output,) = layer.op, layer.inputs, layer.outputs
     reverses = isinstance(op, ops.StridedSlice) and min(op.strides, default=1) < 0
-    if x.info.size != output.info.size or reverses or not copies_single_cells(layer):
+    if not same(x.info.size, output.info.size) or reverses or not copies_single_cells(layer):
         return None
     return net.reshape(x, output.shape)
 
@@ -74,7 +75,9 @@ def broadcast_implicitly(net: Rewriter, layer: Layer) -> Tensor | None:
             return inner.inputs[0] if inner else x
         repeats = [stride == 0 and extent > 1 for stride, extent in zip(x.value.strides, x.shape, strict=True)]
         return (
-            take(net, x, [range(1 if r else n) for r, n in zip(repeats, x.shape, strict=True)]) if any(repeats) else x
+            take(net, x, [Cells(0, 1 if r else n) for r, n in zip(repeats, x.shape, strict=True)])
+            if any(repeats)
+            else x
         )
 
     operands = tuple(map(unrepeated, layer.inputs))
@@ -96,25 +99,25 @@ def gather_as_slice(net: Rewriter, layer: Layer) -> Tensor | None:
     step = (last - first) // (indices.value.size - 1) if indices.value.size > 1 else 1
     if not step or not np.array_equal(indices.value.ravel(), np.arange(first, last + 1, step)):
         return None
-    index = slice(first % extent, last % extent + 1, step) if indices.rank else first
+    index = slice(first + extent * (first < 0), last + extent * (last < 0) + 1, step) if indices.rank else first
     return net.reshape(net.along(x, op.axis, index), layer.outputs[0].shape)
 
 
-def kept_cells(layer: Layer) -> list[range]:
+def kept_cells(layer: Layer) -> list[Cells]:
     """The cells that a StridedSlice layer takes from each axis of its input."""
     assert isinstance(layer.op, ops.StridedSlice)
     shape = layer.inputs[0].shape
-    entries = [slice(e, e + 1) if isinstance(e, int) else e for e in layer.op.index(shape) if e is not None]
-    return [range(extent)[entry] for extent, entry in zip(shape, entries, strict=True)]
+    entries = [e if isinstance(e, slice) else slice(e, e + 1) for e in layer.op.index(shape) if e is not None]
+    return [Cells.of(entry, extent) for extent, entry in zip(shape, entries, strict=True)]
 
 
-def take(net: Rewriter, x: Tensor, cells: Sequence[range]) -> Tensor:
-    return net.index(x, *[slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in cells])
+def take(net: Rewriter, x: Tensor, cells: Sequence[Cells]) -> Tensor:
+    return net.index(x, *[along.as_slice() for along in cells])
 
 
 @rule("StridedSlice")
 def slice_of_concat(net: Rewriter, layer: Layer) -> Tensor | None:
-    """A slice that lies within one part, such as one step of a recurrent layer's stacked outputs."""
+    """A slice that lies within one part."""
     if not (concat := net.producer(layer.inputs[0], "Concat")):
         return None
     assert isinstance(concat.op, ops.Concat)
@@ -123,10 +126,10 @@ def slice_of_concat(net: Rewriter, layer: Layer) -> Tensor | None:
         net.part_starts[concat] = [0, *accumulate(x.shape[axis] for x in concat.inputs)]
     starts = net.part_starts[concat]
     wanted = cells[axis]
-    index = bisect_right(starts, wanted[0]) - 1
-    if not starts[index] <= wanted[-1] < starts[index + 1]:
+    index = bisect_right(starts, hint(wanted.start), key=hint) - 1
+    if not all(at_most(starts[index], n) and at_most(n + 1, starts[index + 1]) for n in (wanted.start, wanted.last)):
         return None
-    cells[axis] = range(wanted.start - starts[index], wanted.stop - starts[index], wanted.step)
+    cells[axis] = wanted._replace(start=wanted.start - starts[index])
     return net.reshape(take(net, concat.inputs[index], cells), layer.outputs[0].shape)
 
 
@@ -136,7 +139,7 @@ def sink_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
     shape = layer.outputs[0].shape
     reshapes = {x: net.private_producer(x, "Reshape") for x in layer.inputs if x.value is None}
     sources = {x: inner.inputs[0] for x, inner in reshapes.items() if inner and x.shape == shape}
-    if len(sources) < len(reshapes) or len({x.shape for x in sources.values()}) > 1:
+    if not sources or len(sources) < len(reshapes) or len({x.shape for x in sources.values()}) > 1:
         return None
     source, operands = next(iter(sources.values())), []
     for x in layer.inputs:
@@ -144,9 +147,9 @@ def sink_reshape(net: Rewriter, layer: Layer) -> Tensor | None:
             operands.append(sources[x])
         elif x.info.size == 1:
             operands.append(net.reshape(x, ()))
-        elif (x.info.size,) == x.shape[-1:] == source.shape[-1:]:
+        elif (x.info.size,) == x.shape[-1:] and same(x.shape[-1:], source.shape[-1:]):
             operands.append(net.reshape(x, (-1,)))
-        elif x.shape == shape:
+        elif same(x.shape, shape):
             operands.append(net.reshape(x, source.shape))
         else:
             return None

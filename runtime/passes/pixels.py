@@ -4,6 +4,7 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.sizes import hint, same
 from armlet.passes.rewriter import Rewriter, rule
 
 _WORTHWHILE_RATIO = 2
@@ -12,7 +13,7 @@ _WORTHWHILE_RATIO = 2
 def _is_pointwise(layer: Layer) -> bool:
     """Whether each output pixel, a run along the last axis, comes from the same pixel of the first input alone."""
     op, (x, *parameters) = layer.op, layer.inputs
-    if x.shape[:-1] != layer.outputs[0].shape[:-1] or any(p.value is None for p in parameters):
+    if not same(x.shape[:-1], layer.outputs[0].shape[:-1]) or any(p.value is None for p in parameters):
         return False
     if isinstance(op, ops.Conv):
         return all((a.window, a.stride, a.before) == (1, 1, 0) for a in op.axes(x.info, parameters[0].info))
@@ -37,7 +38,7 @@ def pick_before_computing(net: Rewriter, layer: Layer) -> Tensor | None:
     """A head that is read at a few places, such as key points or the last token, is computed only there."""
     (x, *indices), (output,) = layer.inputs, layer.outputs
     inner = net.private_producer(x, "Conv MatMul Normalize Elementwise")
-    if not inner or output.info.size * _WORTHWHILE_RATIO > x.info.size:
+    if not inner or hint(output.info.size) * _WORTHWHILE_RATIO > hint(x.info.size):
         return None
     if not _is_pointwise(inner) or not _picks_whole_pixels(layer):
         return None
@@ -55,7 +56,7 @@ def _enlargement(net: Rewriter, x: Tensor, filters: int) -> Layer | None:
     if x.dtype != np.float32 or source.dtype != x.dtype or any(axis % x.rank == x.rank - 1 for axis in op.axes):
         return None
     keeps_bias = all(np.allclose(weights.sum(1), 1, rtol=0, atol=1e-6) for weights in op.weights)
-    is_cheaper = source.info.size * _WORTHWHILE_RATIO <= x.info.size and filters <= x.shape[-1]
+    is_cheaper = hint(source.info.size) * _WORTHWHILE_RATIO <= hint(x.info.size) and filters <= x.shape[-1]
     return inner if keeps_bias and is_cheaper else None
 
 
@@ -66,7 +67,7 @@ def mix_before_enlarging(net: Rewriter, layer: Layer) -> Tensor | None:
     inner = _enlargement(net, x, layer.outputs[0].shape[-1])
     if not inner or not _is_pointwise(layer):
         return None
-    return net.redo(inner, net.redo(layer, inner.inputs[0], *parameters))
+    return net.redo(inner, net.redo(layer, inner.inputs[0], *parameters), *inner.inputs[1:])
 
 
 @rule("Conv")

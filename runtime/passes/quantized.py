@@ -12,12 +12,14 @@ from armlet import ops
 from armlet.graph import Layer, Tensor
 from armlet.graph.descriptor import Op
 from armlet.graph.quantization import dequantize, parameters, quantize, requantize
+from armlet.graph.sizes import is_symbolic
 from armlet.graph.tensor import TensorInfo
+from armlet.ops.window import always_covers_data
 from armlet.passes.affine import channel_constant
 from armlet.passes.rewriter import Rewriter, rule
-from armlet.passes.windows import always_covers_data
 
 _INT32_MAX = 2**31 - 1
+_SAFE_DEPTH = _INT32_MAX // 255**2
 _NEGLIGIBLE = 1 / 4
 """The share of an output step that a rewrite may neglect."""
 _BIAS_TOLERANCE = 1e-6
@@ -113,7 +115,10 @@ def _largest_sums(product: Layer, x: Tensor, weights: Tensor, bias: np.ndarray |
     """
     axis = _channel_axis(product)
     depth = weights.info.size // weights.shape[0] if isinstance(product.op, ops.Conv) else x.shape[-1]
-    sums = np.full(weights.shape[axis], 255.0 * 255 * depth if x.dtype.itemsize == 1 else 0)
+    # A depth that varies counts as the longest that is sure to fit, for as long as it is no longer.
+    depth = _SAFE_DEPTH if is_symbolic(depth) and depth <= _SAFE_DEPTH else int(depth)
+    channels = 1 if is_symbolic(weights.shape[axis]) else weights.shape[axis]
+    sums = np.full(channels, 255.0 * 255 * depth if x.dtype.itemsize == 1 else 0)
     if weights.value is not None and sums.any() and (doubtful := sums + np.abs(bias) > _INT32_MAX).any():
         zero_points = np.broadcast_to(parameters(weights.info)[1].ravel(), sums.shape)[doubtful, None]
         filters = np.moveaxis(weights.value, axis, 0)[doubtful].reshape(len(zero_points), -1)
@@ -196,7 +201,8 @@ def quantize_operator(net: Rewriter, layer: Layer) -> Tensor | None:
     if not inner:
         return None
     operands = [_stored(net, x) or x for x in inner.inputs]
-    if any(x.value is None and x.dtype.kind == "f" for x in operands) or not any(x.quantization for x in operands):
+    data = operands[:1] if isinstance(inner.op, ops.Resample) else operands
+    if any(x.value is None and x.dtype.kind == "f" for x in data) or not any(x.quantization for x in operands):
         return None
     return net.redo(inner, *operands, like=layer.outputs[0].info)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from armlet.building.tracer import Tracer
+from armlet.building.folding import Folder
 from armlet.graph import Graph, Layer, Tensor
 from armlet.graph.descriptor import Op
 from armlet.graph.tensor import TensorInfo
@@ -39,7 +39,7 @@ def rule(kinds: str) -> Callable[[Rewrite], Rule]:
     return lambda rewrite: Rule(frozenset(kinds.split()), rewrite)
 
 
-class Rewriter(Tracer):
+class Rewriter(Folder):
     """One sweep of rules over a graph. Layers that compute the same thing become one."""
 
     def __init__(self, rules: Sequence[Rule], limits: Limits, journal: Journal) -> None:

@@ -7,23 +7,14 @@ import numpy as np
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.sizes import Cells, at_most, is_symbolic
 from armlet.graph.tensor import inverse
-from armlet.ops.window import WindowAxis
+from armlet.ops.window import WindowAxis, always_covers_data
 from armlet.passes.hints import permutation_of
 from armlet.passes.movement import copies_single_cells, kept_cells
 from armlet.passes.rewriter import Rewriter, rule
 
 Pairs = tuple[tuple[int, int], ...]
-
-
-def always_covers_data(axes: Sequence[WindowAxis]) -> bool:
-    """Whether it is certain that no window lies wholly in the padding."""
-    return all(
-        axis.before < axis.span
-        and (axis.output - 1) * axis.stride < axis.before + axis.size
-        and axis.dilation <= axis.size
-        for axis in axes
-    )
 
 
 def _spatial_pad(net: Rewriter, x: Tensor, channels_first: bool) -> tuple[Tensor, Pairs, np.ndarray] | None:
@@ -75,7 +66,7 @@ def pad_in_pool(net: Rewriter, layer: Layer) -> Tensor | None:
     if op.function == "max":
         is_same = fill <= _least_value(net, source) and always_covers_data(merged.axes(source.info))
     else:
-        is_same = fill == x.info.zero_point and (op.count_padding or not any(a.before or a.after for a in axes))
+        is_same = fill == x.info.zero_point and (op.count_padding or not any(a.is_padded for a in axes))
     return (
         net.redo(layer, source, op=merged) if is_same else net.decline("the pool would treat its own padding otherwise")
     )
@@ -88,7 +79,7 @@ def single_cell_pool(net: Rewriter, layer: Layer) -> Tensor | None:
     axes = op.axes(x.info)
     if op.function == "l2" or not copies_single_cells(layer):
         return None
-    if any(a.window > 1 or a.before or a.after or a.reach > a.size for a in axes):
+    if any(a.window > 1 or a.is_padded or a.reach > a.size for a in axes):
         return None
     return net.index(x, *[slice(None)] * (1 + op.channels_first), *[slice(0, a.reach, a.stride) for a in axes])
 
@@ -101,12 +92,15 @@ def crop_in_conv(net: Rewriter, layer: Layer) -> Tensor | None:
     if not conv or not isinstance(conv.op, ops.Conv):
         return None
     kept = kept_cells(layer)
-    if (kept[0], kept[-1]) != (range(full.shape[0]), range(full.shape[-1])):
+    if (kept[0], kept[-1]) != (Cells(0, full.shape[0]), Cells(0, full.shape[-1])):
         return None
     padding = []
     for axis, cells in zip(conv.op.axes(conv.inputs[0].info, conv.inputs[1].info), kept[1:-1], strict=True):
-        before, after = axis.before - cells[0] * axis.stride, axis.after - (axis.output - 1 - cells[-1]) * axis.stride
-        if cells.step != 1 or min(before, after) < 0:
+        before, after = (
+            axis.before - cells.start * axis.stride,
+            axis.after - (axis.output - 1 - cells.last) * axis.stride,
+        )
+        if cells.step != 1 or not (at_most(0, before) and at_most(0, after)):
             return None
         padding.append((before, after))
     cropped = net.redo(conv, *conv.inputs, op=replace(conv.op, padding=tuple(padding)))
@@ -133,7 +127,7 @@ def batched_blocks_as_dilation(net: Rewriter, layer: Layer) -> Tensor | None:
         return None
     if layer.inputs[0].shape != (*block, batch, *conv.outputs[0].shape[1:]):
         return None
-    if any(a.before or a.after or a.stride > 1 or a.dilation > 1 for a in op.axes(batched.info, weights.info)):
+    if any(a.is_padded or a.stride > 1 or a.dilation > 1 for a in op.axes(batched.info, weights.info)):
         return None
     x = net.reshape(cells, (batch, *(count * size for count, size in zip(counts, block, strict=True)), cells.shape[-1]))
     dilated = net.redo(conv, x, weights, *bias, op=replace(op, padding="valid", dilations=block))
@@ -146,6 +140,8 @@ def drop_idle_taps(net: Rewriter, layer: Layer) -> Tensor | None:
     op, (x, weights, *bias) = layer.op, layer.inputs
     assert isinstance(op, ops.Conv)
     axes = op.axes(x.info, weights.info)
+    if is_symbolic(*x.shape[1:-1]):
+        return None
     taps, padding = [], []
     for a in axes:
         first = max(0, -((a.reach - a.span - a.before) // a.dilation))

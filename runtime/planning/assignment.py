@@ -8,24 +8,31 @@ from armlet.backend.profiling import Placement
 from armlet.backend.registry import get_backend
 from armlet.errors import unsupported_operators
 from armlet.graph import Graph, Layer, numbered
+from armlet.graph.arena import plan_arena
+from armlet.ops.nested import Nested
 from armlet.options import Options
-from armlet.planning.planned import PlannedGraph
+from armlet.planning.planned import RUNTIME, PlannedGraph, lifetimes
+
+
+def _placed(layer: Layer, options: Options) -> Placement:
+    """The first backend in order of preference that takes a layer, or none, as "".
+
+    A nested layer goes whole to the first backend or not at all, so that one layer in it cannot take the others along.
+    """
+    is_nested, declined = isinstance(layer.op, Nested), dict[str, str]()
+    for name in options.backends[: int(options.optimize)] if is_nested else options.backends:
+        if support := get_backend(name).supports(layer):
+            return Placement(layer.name, layer.op.kind, name, declined)
+        declined[name] = support.reason
+    return Placement(layer.name, layer.op.kind, RUNTIME if is_nested else "", declined)
 
 
 def place(layers: list[Layer], options: Options) -> list[Placement]:
-    """The first backend in order of preference that takes each layer, or one error for all that none takes."""
-    placement, refusals = [], []
-    for layer in layers:
-        declined: dict[str, str] = {}
-        for name in options.backends:
-            if support := get_backend(name).supports(layer):
-                placement.append(Placement(layer.name, layer.op.kind, name, declined))
-                break
-            declined[name] = support.reason
-        else:
-            refusals.append((layer.op.kind, layer.name, "; ".join(f"{name}: {why}" for name, why in declined.items())))
-    if refusals:
-        raise unsupported_operators(refusals)
+    """Each layer's backend, or one error for all that none takes."""
+    placement = [_placed(layer, options) for layer in layers]
+    if refused := [entry for entry in placement if not entry.backend]:
+        reasons = ("; ".join(f"{name}: {why}" for name, why in entry.declined.items()) for entry in refused)
+        raise unsupported_operators((x.operator, x.layer, why) for x, why in zip(refused, reasons, strict=True))
     return placement
 
 
@@ -34,10 +41,13 @@ def assign_backends(graph: Graph, options: Options) -> PlannedGraph:
     layers: list[Layer] = []
     backends: list[str] = []
     placement: list[Placement] = []
+    inner: dict[Layer, tuple[PlannedGraph, ...]] = {}
     placed = zip(graph.layers, place(graph.layers, options), strict=True)
     for backend, group in groupby(placed, key=lambda pair: pair[1].backend):
         run, places = map(list, zip(*group, strict=True))
-        if options.optimize:
+        if backend == RUNTIME:
+            inner |= {x: tuple(assign_backends(part, options) for part in x.op.graphs) for x in run}  # type: ignore[attr-defined]
+        elif options.optimize:
             inside = Counter(x for layer in run for x in layer.inputs)
             made = dict.fromkeys(x for layer in run for x in layer.outputs)
             inputs = tuple(x for x in inside if x not in made and x.value is None)
@@ -50,4 +60,5 @@ def assign_backends(graph: Graph, options: Options) -> PlannedGraph:
         layers += run
         backends += [backend] * len(run)
         placement += places
-    return PlannedGraph(Graph(graph.inputs, graph.outputs, layers), tuple(backends), tuple(placement))
+    graph = Graph(graph.inputs, graph.outputs, layers)
+    return PlannedGraph(graph, tuple(backends), tuple(placement), *plan_arena(lifetimes(graph)), inner)

@@ -1,21 +1,35 @@
 """What planning gives: plain data, which can be stored."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from armlet.backend.profiling import Placement
 from armlet.graph import Graph, Layer, Tensor
+from armlet.graph.arena import Lifetime
 from armlet.graph.tensor import TensorInfo
-from armlet.host.memory import Lifetime
+from armlet.planning.conditions import Conditions
+
+RUNTIME = "runtime"
+"""In place of a backend's name, for a branch or a loop that the runtime steps through itself."""
 
 
 @dataclass(frozen=True, eq=False)
 class PlannedGraph:
-    """Plain data: core and precompiled layers, the backend of each, and the placement of the layers they came from."""
+    """Core and precompiled layers, the backend of each, and the placement of the layers they came from."""
 
     graph: Graph
     backends: tuple[str, ...]
     placement: tuple[Placement, ...]
+    offsets: dict[Tensor, int]
+    """In the arena, of each tensor that passes from one layer to another."""
+    arena_bytes: int
+    inner: dict[Layer, tuple[PlannedGraph, ...]]
+    """The graphs of each layer that is left to the runtime."""
+
+    def with_inner(self) -> list[PlannedGraph]:
+        return [self, *(x for graphs in self.inner.values() for graph in graphs for x in graph.with_inner())]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,32 +40,45 @@ class Progress:
     live: Mapping[int, str | Tensor]
     """The network's tensors that are still needed, counted through its inputs and then each layer's outputs."""
     infos: dict[str, TensorInfo]
-    answers: list[list[str | Tensor]] = field(default_factory=list)
+    """An extent that was a symbol is open, and has a label that starts with `LABEL`. Equal ones share it."""
+    elements: dict[str, tuple[int | str | None, ...]] = field(default_factory=dict)
+    """Of each small integer tensor that was computed: the number, the label of a size, or None if it is data."""
+    answers: dict[tuple[int, ...], list[str | Tensor]] = field(default_factory=dict)
     unrounded: tuple[int, ...] = ()
-    """Which of `live` are float16 tensors that are held as float32, since their rounding is deferred."""
+    """The float16 tensors among `live` that are passed on as float32."""
+    cautious: bool = False
+    """Whether to trace without speculating."""
+
+
+LABEL = "\0"
+"""No name or label of a model's own starts so."""
 
 
 @dataclass(frozen=True, eq=False)
 class Pause:
-    """What a segment leaves open."""
+    """What a segment leaves to the next."""
 
-    question: Tensor | Layer
-    """The tensor whose value is needed next, or the dynamic layer to run next."""
-    subjects: tuple[str, ...]
-    """The names among the arrays of that tensor, or of that layer's inputs that are not constant."""
     progress: Progress
+    layer: Layer | None = None
+    """A dynamic layer to run first, from the arrays named `arguments` to those named `results`."""
+    arguments: tuple[str, ...] = ()
+    results: tuple[str, ...] = ()
+    key: str = ""
+    """A name for `progress`, which is the same in every process."""
+    body: str = ""
+    """One for the body of that layer, if it is a loop, which plans for other sizes share."""
 
 
 @dataclass(frozen=True, eq=False)
 class PlannedSegment:
-    """Plain data: all that is needed to run one segment and to choose the next."""
+    """All that is needed to run one segment and to go on to the next."""
 
     planned: PlannedGraph
+    conditions: Conditions
+    speculates: bool
     pause: Pause | None
     dynamic: Placement | None = None
     """Where the layer that it pauses at runs, unless that is a loop."""
-    loop_body: str = ""
-    """A name for that loop's body, which segments for other sizes share, and with it the body's plans."""
 
     @property
     def placement(self) -> tuple[Placement, ...]:

@@ -18,6 +18,7 @@ from armlet.backend.registry import get_backend
 from armlet.errors import UnsupportedError, expect, malformed
 from armlet.graph import Graph, Layer, State, Tensor
 from armlet.graph.descriptor import Op
+from armlet.graph.sizes import Size
 from armlet.graph.tensor import TensorInfo
 from armlet.host import cache, paging
 from armlet.ops.precompiled import Precompiled
@@ -58,6 +59,8 @@ def decode(name: str, blobs: Blobs, backends: Sequence[str] = (), code: bool = F
         for kind_name, fields in document["objects"]:
             kind = kinds.get(kind_name) or kinds.setdefault(kind_name, _find_class(kind_name, backends))
             expect(code or not issubclass(kind, Precompiled), "a network without compiled code", repr(kind_name))
+            # Only the tracer makes these, and nothing checks them again.
+            expect(code or not (kind is Size or hasattr(kind, "with_graphs")), "a network's class", repr(kind_name))
             decoder.objects.append(_checked(kind(**{key: decoder.value(entry) for key, entry in fields.items()})))
         return decoder.value(document["root"])
 

@@ -281,7 +281,34 @@ def scatter(d):
     depth = d.number(1, 3)
     indices = d.rng.integers(-np.array(shape[:depth]), shape[:depth], (count, depth))
     inputs = [d.plain(shape, dtype), TensorHandle.wrap(indices), d.plain((count, *shape[depth:]), dtype)]
-    return Case(ops.ScatterND(), inputs)
+    sums = d.chance() and dtype not in ("bool", "float16")
+    return Case(ops.ScatterND(d.one("add", "sub", "mul", "max", "min") if sums else "update"), inputs)
+
+
+def moving_window(d):
+    shape, dtype, axes = d.shape(3), d.one(*PLAIN), d.one((0,), (1,), (2,), (0, 2))
+    window = tuple(d.number(1, n) if axis in axes else n for axis, n in enumerate(shape))
+    starts = [TensorHandle.wrap(np.array(d.number(0, shape[i] - window[i]), d.one("i4", "i8"))) for i in axes]
+    if d.chance():
+        return Case(ops.DynamicSlice(axes, window), [d.plain(shape, dtype), *starts])
+    return Case(ops.UpdateSlice(axes), [d.plain(shape, dtype), d.plain(window, dtype), *starts])
+
+
+def coordinates(d):
+    mask = d.rng.random(d.shape(d.number(1, 3))) < d.one(0, 0.02, 0.5, 1)
+    return Case(ops.Coordinates(max(int(mask.sum()) + d.one(0, 0, -1, 2), 1)), [TensorHandle.wrap(mask)])
+
+
+def running_sum(d):
+    shape, dtype = d.shape(d.number(1, 3)), d.one(*PLAIN[:-1])
+    return Case(ops.CumSum(d.number(-len(shape), len(shape) - 1), d.chance(), d.chance()), [d.plain(shape, dtype)])
+
+
+def select_boxes(d):
+    count = d.one(1, 17, 60)
+    settings = d.one(0.0, 0.3, 1.0), d.one(-np.inf, 0.0, 0.5), d.one(0.0, 0.0, 0.5)
+    inputs = [d.plain((count, 4), "float32"), TensorHandle.wrap(np.round(d.array((count,), "float32"), d.one(1, 5)))]
+    return Case(ops.SelectBoxes(d.one(1, 5, 70)), [*inputs, *(TensorHandle.wrap(np.array(x, "f")) for x in settings)])
 
 
 def attention(d):
@@ -384,6 +411,10 @@ CASES = {
     "ArgAlongRows": [lambda d: arg_min_max(d, inner=True)],
     "ArgAcrossRows": [lambda d: arg_min_max(d, inner=False)],
     "Gathering": [gather, scatter],
+    "Point": [moving_window],
+    "Locating": [coordinates],
+    "Accumulate": [running_sum],
+    "SoftSuppression": [select_boxes],
     "Interpolate": [resample],
     "Selection": [top_k, survivors, detection],
     "Detections": [detection],

@@ -10,14 +10,15 @@ from unittest import mock
 import numpy as np
 
 from armlet import Options, Quantization, TensorInfo, ops
-from armlet.backends.neon.launch import job, pool, schedule
+from armlet.backends.neon.launch import job, pool
 from armlet.backends.neon.lowering import chains
 from armlet.execution.plan import Plan
 from armlet.graph import Graph, Layer, Tensor
+from armlet.graph.sizes import Symbols
 from armlet.ops.builder import Builder
 from armlet.planning.assignment import assign_backends
 from tests.backends.cases import Draw
-from tests.backends.parity import assert_same, guard_pages, guarded
+from tests.backends.parity import assert_same, guard_pages, guarded, opened
 
 MOST_THREADS = 8
 
@@ -54,10 +55,13 @@ class Sketch(Builder):
         weights = self.constant(self.draw.array(shape, x.dtype), quantization=quantization)
         return self.layer(ops.Conv(**fields), x, weights, like=self.draw.like(x.dtype))
 
-    def plan(self, outputs, **options):
+    def plan(self, outputs, symbolic=False, **options):
         inputs, outputs = ({str(i): x for i, x in enumerate(side)} for side in (self.feeds, outputs))
-        settings = Options(**options)
-        return Plan(assign_backends(Graph(inputs, outputs, self.layers), settings), settings)
+        settings, graph = Options(**options), Graph(inputs, outputs, self.layers)
+        with Symbols().active() as symbols:
+            planned = assign_backends(opened(graph, symbols) if symbolic else graph, settings)
+        self.sizes = [0, *symbols.hints[1:]]
+        return Plan(planned, settings)
 
     def check(self, *outputs, at_end=True, scale=8, **options):
         """Compare the backends, and give neon's program."""
@@ -67,7 +71,8 @@ class Sketch(Builder):
             plan = self.plan(outputs, backends=("neon",), **options)
             # Other data first, so that what is left in the working memory cannot pass for the answer.
             for given in ({name: np.zeros_like(x) for name, x in feeds.items()}, feeds):
-                got = plan.run(given, {name: guarded(np.ones_like(x), at_end) for name, x in wanted.items()})
+                into = {name: guarded(np.ones_like(x), at_end) for name, x in wanted.items()}
+                got = plan.run(given, into, sizes=self.sizes)
         for name in wanted:
             assert_same(got[name], wanted[name], scale)
         return plan.workloads[0].program
@@ -81,7 +86,7 @@ def many_cpus():
         mock.patch("armlet.options.allowed_cpus", lambda: MOST_THREADS),
         mock.patch.object(pool, "allowed_cpus", lambda: MOST_THREADS),
         mock.patch.object(job, "POOL", _POOL),
-        mock.patch.object(schedule, "CYCLES_PER_CHUNK", 1),
+        mock.patch.object(job, "CYCLES_PER_CHUNK", 1),
     ):
         yield
 

@@ -16,8 +16,11 @@ import numpy as np
 from armlet import Options, QueueDescriptor, TensorHandle, WorkingMemory, get_backend
 from armlet.backends.neon import workloads
 from armlet.backends.neon.detection import host
-from armlet.backends.neon.launch import job, schedule
+from armlet.backends.neon.launch import job
 from armlet.backends.neon.targets import TARGETS
+from armlet.graph import Graph, Layer, Tensor
+from armlet.graph.sizes import Symbols
+from armlet.host import memory
 from tests.backends.cases import CASES, Draw
 
 EMULATED = "QEMU_CPU" in os.environ
@@ -56,10 +59,21 @@ def guard_pages(at_end):
         constants = tuple(guarded(constant, at_end) for constant in program.constants)
         return job.LoadedProgram(dataclasses.replace(program, constants=constants), *arguments)
 
+    def allocate(nbytes):
+        return guarded_bytes(-(-nbytes // 8) * 8, at_end)
+
+    def reserve(arena, name, nbytes):
+        """Exactly what is asked for, where an arena would keep a larger block."""
+        blocks = vars(arena).setdefault("guarded", {})
+        if name not in blocks or blocks[name].nbytes != -(-nbytes // 8) * 8:
+            blocks[name] = allocate(nbytes)
+        return blocks[name], blocks[name].ctypes.data
+
     with (
-        mock.patch.object(job, "allocate", lambda nbytes: guarded_bytes(-(-nbytes // 8) * 8, at_end)),
+        mock.patch.object(job, "allocate", allocate),
+        mock.patch.object(memory.Arena, "reserve", reserve),
         mock.patch.object(workloads, "LoadedProgram", load),
-        mock.patch.object(schedule, "CYCLES_PER_MEMBER", 1),
+        mock.patch.object(job, "CYCLES_PER_MEMBER", 1),
     ):
         yield
 
@@ -74,6 +88,27 @@ def assert_same(got, want, scale=1.0):
     np.testing.assert_allclose(got, want, rtol=2 * rounding, atol=rounding * scale * min(largest, 100), strict=True)
 
 
+def opened(graph, symbols):
+    """The same layers, with a symbol for each extent of the inputs that is not 0 or 1."""
+    extents = {n: symbols.new(n, 2, 2**62) for x in graph.inputs.values() for n in x.shape if n > 1}
+    new = {x: Tensor(x.info.replace(shape=[extents.get(n, n) for n in x.shape])) for x in graph.inputs.values()}
+    layers = []
+    for layer in graph.layers:
+        inputs = tuple(new.get(x, x) for x in layer.inputs)
+        infos = layer.op.output_infos([x.info for x in inputs], layer.outputs[0].info)
+        new |= {x: Tensor(info) for x, info in zip(layer.outputs, infos, strict=True)}
+        layers.append(Layer(layer.op, inputs, tuple(new[x] for x in layer.outputs), layer.name))
+    inputs, outputs = ({name: new.get(x, x) for name, x in side.items()} for side in (graph.inputs, graph.outputs))
+    return Graph(inputs, outputs, layers)
+
+
+def _with_symbols(descriptor, symbols):
+    layer = descriptor.as_layer()
+    variables = {str(i): x for i, x in enumerate(layer.inputs) if x.value is None}
+    (layer,) = opened(Graph(variables, {}, [layer]), symbols).layers
+    return QueueDescriptor(layer.op, *([TensorHandle.of(x) for x in side] for side in (layer.inputs, layer.outputs)))
+
+
 def check(generate, rng, target):
     """Run one case on both backends, and give the names of the kernels that neon used."""
     draw = Draw(rng)
@@ -86,15 +121,21 @@ def check(generate, rng, target):
     if case.declined:
         return set()
     get_backend("ref").create_workload_factory().create_workload(descriptor).execute()
-    options, at_end = Options(target=target, threads=draw.number(1, 3), any_size=draw.chance(0.3)), draw.chance(0.8)
-    arrays = {x: guarded(x.array, at_end) for x in case.inputs}
-    memory = WorkingMemory(arrays | {x: guarded(draw.array(x.info.shape, x.info.dtype), at_end) for x in outputs})
+    options, at_end = Options(target=target, threads=draw.number(1, 3)), draw.chance(0.8)
+    arrays = [guarded(x.array, at_end) for x in case.inputs]
+    results = [guarded(draw.array(x.info.shape, x.info.dtype), at_end) for x in outputs]
     try:
         with guard_pages(at_end):
-            workload = get_backend("neon").create_workload_factory(options).create_workload(descriptor)
-            workload.execute_async(memory)
-        for output in outputs:
-            assert_same(memory[output], output.array, scale=2)
+            with Symbols().active() as symbols:
+                descriptor = _with_symbols(descriptor, symbols) if draw.chance(0.3) else descriptor
+                workload = get_backend("neon").create_workload_factory(options).create_workload(descriptor)
+            given = WorkingMemory()
+            given.is_planned = any(x.info.is_symbolic for x in descriptor.inputs)
+            given.arrays = dict(zip([*descriptor.inputs, *descriptor.outputs], arrays + results, strict=True))
+            given.sizes = [0, *symbols.hints[1:]]
+            workload.execute_async(given)
+        for result, output in zip(results, outputs, strict=True):
+            assert_same(result, output.array, scale=2)
     except Exception as error:
         error.add_note(f"{described}, {options}")
         raise

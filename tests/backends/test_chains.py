@@ -35,11 +35,11 @@ def check_random_chain(seed, target=None):
         x = random_step(net, x)
     if d.chance(0.3):
         x = net.concat([net.feed(d.array(x.shape, x.dtype), x.quantization), x], d.number(0, 3))
-    options, longest = {"target": target, "any_size": d.chance(0.4)}, 0
+    options, longest = {"target": target, "symbolic": d.chance(0.4)}, 0
     for band_rows, threads in ((1, 1), (1, MOST_THREADS), (2, 3), (d.number(3, 7), d.number(1, MOST_THREADS))):
         with forced_chains(band_rows):
             program = net.check(x, at_end=d.chance(), threads=threads, **options)
-        longest = max(len(phase.steps) for phase in program.phases)
+        longest = max(len(phase.title.split("+")) for phase in program.phases)
     return longest
 
 

@@ -83,16 +83,16 @@ ODD_SHAPES = {
 }
 
 
-@pytest.mark.parametrize("any_size", [False, True])
+@pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("name", ODD_SHAPES)
-def test_empty_tensors_and_extreme_ranks(name, any_size):
+def test_empty_tensors_and_extreme_ranks(name, symbolic):
     net = Sketch()
     y = ODD_SHAPES[name](net)
     for at_end in (True, False):
-        net.check(y, at_end=at_end, any_size=any_size)
+        net.check(y, at_end=at_end, symbolic=symbolic)
     for x in [x for x, array in net.feeds.items() if not array.size]:  # as a tracer leaves them
         x.value = net.feeds.pop(x)
-    net.check(y, any_size=any_size)
+    net.check(y, symbolic=symbolic)
 
 
 LONG_SUMS = {
@@ -199,7 +199,6 @@ def test_shared_weights_are_stored_once():
 @pytest.mark.parametrize(
     ("op", "shape", "reason"),
     [
-        (ops.Pool("max", (9000, 1), padding="same"), (1, 9000, 1, 1), "too many ways"),
         (ops.Pad(((10**6, 0),), "wrap"), (3,), "too often"),
         (ops.ArgMinMax("max", 0, "int64"), (2**31 + 1, 2), "32 bits"),
     ],

@@ -56,7 +56,7 @@ def check_random_graph(seed, target=None):
     for _ in range(d.number(2, 6)):
         tensors.append(random_layer(net, tensors[-1]))
     outputs = [x for x in tensors[1:-1] if d.chance(0.15)] + tensors[-1:]
-    options = {"target": target, "threads": d.number(1, MOST_THREADS), "any_size": d.chance(0.4)}
+    options = {"target": target, "threads": d.number(1, MOST_THREADS), "symbolic": d.chance(0.4)}
     net.check(*outputs, at_end=d.chance(0.7), scale=50, **options)
 
 

@@ -118,15 +118,15 @@ def test_resizing(name, shape):
 def test_resizing_again_and_again_shares_kernels_and_needs_no_file(tmp_path):
     path = tmp_path / "model.tflite"
     path.write_bytes(shared_file("anomaly_f32.tflite").read_bytes())
-    interpreter, shares = armlet.tflite.Interpreter(path, experimental_op_resolver_type=PLAIN), []
+    interpreter, plans = armlet.tflite.Interpreter(path, experimental_op_resolver_type=PLAIN), []
     path.unlink()
-    for rows in (3, 4, 5, 1, 3):
+    for rows in (3, 4, 5, 1, 70):
         interpreter.resize_tensor_input(0, (rows, 640))
         interpreter.allocate_tensors()
         interpreter.invoke()
         assert results(interpreter)[0].array.shape == (rows, 640)
-        shares.append(interpreter.model.options.any_size)
-    assert shares == [False, True, True, False, False]
+        plans.append(interpreter.model.plans[0])
+    assert plans[1] is plans[2] is plans[4]
 
 
 @pytest.mark.parametrize("name", ["resnet8_f32", "anomaly_int8"])

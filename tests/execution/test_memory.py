@@ -14,8 +14,8 @@ from onnx import helper
 
 import armlet
 from armlet.execution import executable
-from armlet.host import cache, memory
-from armlet.host.memory import Lifetime, peak_bytes, plan_arena
+from armlet.graph.arena import Lifetime, peak_bytes, plan_arena
+from armlet.host import cache
 from armlet.storage.codec import decode, encode
 from tests.support import accumulator, dense, integers, onnx_dense, onnx_model, python, switch
 
@@ -31,7 +31,7 @@ def resident():
 
 @pytest.mark.parametrize("most_to_fit", [0, 1000])
 def test_live_buffers_never_overlap_and_dead_ones_are_reused(monkeypatch, most_to_fit):
-    monkeypatch.setattr(memory, "_MOST_TO_FIT", most_to_fit)
+    monkeypatch.setattr("armlet.graph.arena._MOST_TO_FIT", most_to_fit)
     random = np.random.default_rng(0)
     spans = {n: Lifetime(int(random.integers(5000)), n, n + int(random.integers(8))) for n in range(300)}
     offsets, size = plan_arena(spans)
@@ -113,25 +113,12 @@ def test_a_released_model_is_freed_without_the_collector(backends, source, feed,
         gc.enable()
 
 
-def test_plans_are_bounded_in_number():
-    model, plans = armlet.load(dense(rows=None)[0], "ref"), weakref.WeakSet()
+def test_plans_are_bounded_in_number(toy):
+    model, plans = armlet.load(dense(rows=None)[0], "toy"), weakref.WeakSet()
     for rows in range(1, 60):
         model.run(integers(rows, 8))
         plans.update(model.plans)
-    assert len(plans) == executable.CACHED_PLANS + 1
-
-
-def test_idle_plans_give_up_their_working_memory_and_get_it_back(monkeypatch, backends):
-    net = armlet.Network()
-    x = net.input("x", (None, 64))
-    net.output("y", net.matmul(net.matmul(x, np.eye(64, dtype=np.float32)), net.transpose(x, (1, 0))))
-    model, plans = armlet.load(net, backends), {}
-    for rows in [*range(60, 68), *range(60, 68)]:
-        x = integers(rows, 64)
-        assert np.array_equal(model.run(x)["y"], x @ x.T)
-        assert plans.setdefault(rows, model.plans[0]) is model.plans[0]
-        monkeypatch.setattr(executable, "IDLE_ARENA_BYTES", 2.5 * model.arena_bytes)
-    assert [rows for rows, plan in plans.items() if plan.is_awake] == [65, 66, 67]
+    assert len(plans) == executable.MOST_VARIANTS
 
 
 def test_planning_leaves_no_weights_for_the_collector():
@@ -238,10 +225,9 @@ def test_loading_grows_linearly_with_the_layers(backend, fewest):
     assert max(np.divide(cost(10 * fewest), cost(fewest))) < 12
 
 
-def test_plans_may_lose_their_working_memory_while_other_threads_use_them(monkeypatch, backends):
-    monkeypatch.setattr(executable, "IDLE_ARENA_BYTES", -1)
+def test_threads_may_bring_different_sizes_at_once(backends):
     net, meaning = dense(rows=None)
-    model, feeds = armlet.load(net, backends), [integers(1 + n % 4, 8, seed=n) for n in range(600)]
+    model, feeds = armlet.load(net, backends), [integers(1 + n * 7 % 90, 8, seed=n) for n in range(600)]
     with ThreadPoolExecutor(8) as pool:
         for x, result in zip(feeds, pool.map(model.run, feeds), strict=True):
             assert np.array_equal(result["y"], meaning(x))

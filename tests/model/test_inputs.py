@@ -192,5 +192,5 @@ def test_the_advice_for_a_quantised_input_gives_the_right_integers():
 
 def test_a_target_that_this_cpu_lacks_is_not_blamed_on_a_layer():
     foreign = "avx2" if platform.machine() in ("aarch64", "arm64") else "neon"
-    with pytest.raises(armlet.OptionError, match=r"^this CPU"):
+    with pytest.raises(armlet.OptionError, match=r"^this machine"):
         armlet.load(dense()[0], target=foreign)

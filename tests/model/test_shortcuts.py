@@ -51,6 +51,6 @@ def test_a_segment_that_only_reads_a_setting_is_skipped_until_it_changes(toy, mo
     model, rate = armlet.load(switch(), "toy"), np.array(0)
     for rate[...], factor in [(16000, 2), (16000, 2), (8000, -1), (44100, -1), (16000, 2)]:
         np.testing.assert_equal(model.run({"x": X, "rate": rate}), {"y": factor * X})
-    assert len(toy.compiled) == 3  # the test, and each branch
+    assert len(toy.compiled) == 2  # each branch
     only_shortcuts(monkeypatch)
     np.testing.assert_equal(model.run({"x": -X, "rate": rate}), {"y": -2 * X})

@@ -7,6 +7,7 @@ from armlet import Network, Quantization, TensorInfo, ops
 from armlet.building.tracer import Tracer
 from armlet.graph import Graph
 from armlet.graph.quantization import quantize
+from armlet.graph.sizes import any_symbols
 from armlet.options import Limits
 from armlet.passes import optimize
 
@@ -41,7 +42,8 @@ def dequantized_constant(net, values, axis=None):
 
 def traced(net):
     tracer = Tracer()
-    outputs = tracer.inline(net, list(net.inputs.values()))
+    with any_symbols():
+        outputs = tracer.inline(net, list(net.inputs.values()))
     return Graph(net.inputs, dict(zip(net.outputs, outputs, strict=True)), tracer.layers)
 
 

@@ -43,7 +43,7 @@ def test_an_output_whose_size_depends_on_data(backends):
         assert model.run(x)["y"].ravel().tolist() == (2 * np.flatnonzero(x)).tolist()
     seen = []
     model.debug(x, lambda layer, arrays: seen.append(arrays[0].ravel().tolist()))
-    assert seen == [[0, 2], [0, 4]]
+    assert seen[-2:] == [[0, 2], [0, 4]]
     assert model.profile(x)[0].layers == ("find",)
 
 
@@ -57,8 +57,7 @@ def test_a_model_describes_its_latest_call(toy):
     assert model.weight_bytes == 8 * 8 * 4
     staged = armlet.load(switch(), "ref")
     staged.run({"x": [1, 2, 3], "rate": 1})
-    assert staged.optimized_graphs()[0].layers[0].op.kind == "equal"
-    assert len(staged.plans) == 2
+    assert [[layer.op.kind for layer in graph.layers] for graph in staged.optimized_graphs()] == [["mul"]]
 
 
 def test_a_network_may_grow_after_it_is_loaded():

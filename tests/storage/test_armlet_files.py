@@ -53,7 +53,7 @@ def test_anything_else_plans_again_from_the_network(toy, shipped, monkeypatch):
         check(armlet.load(path, "toy", trusted=True))
     monkeypatch.setattr(toy, "can_run", lambda fingerprint: fingerprint == "big")
     check(armlet.load(path, "toy", trusted=True))
-    assert toy.compiled == [("big", False)] * 3
+    assert toy.compiled == ["big"] * 3
 
 
 def test_compiling_for_a_cpu_that_is_not_here(toy, tmp_path):
@@ -63,7 +63,7 @@ def test_compiling_for_a_cpu_that_is_not_here(toy, tmp_path):
     assert_array_equal(
         armlet.load(tmp_path / "model.armlet", "toy", trusted=True).run(integers(2, 8))["y"], meaning(integers(2, 8))
     )
-    assert toy.compiled == [("huge", False)]
+    assert toy.compiled == ["huge"]
 
 
 def test_a_file_compiled_by_neon_starts_without_numba(tmp_path):
@@ -105,7 +105,7 @@ def test_stored_code_is_not_used_unless_trusted_and_that_is_said_once(toy, shipp
     toy.compiled.clear()
     for _ in range(2):
         check(armlet.load(path, "toy", cache=False))
-    assert toy.compiled == [("big", False)] * 2
+    assert toy.compiled == ["big"] * 2
     (message,) = caplog.messages
     assert "trusted=True" in message
 

@@ -77,7 +77,7 @@ def test_any_one_entry_may_be_lost_and_is_rebuilt(toy, cache_folder, harm):
     data, x = model.SerializeToString(), integers(2, WIDTH)
     armlet.load(data, "toy", cache=True)
     entries = list(cache_folder.iterdir())
-    assert len(entries) == 3  # the network, the packed weights and the plan
+    assert len(entries) == 4  # the network, the packed weights, the plan and the list of plans
     for entry in entries:
         harm(entry)
         assert_array_equal(armlet.load(data, "toy", cache=True).run(x)["y"], meaning(x))
@@ -131,7 +131,7 @@ def test_another_cpu_or_other_options_plan_again(toy, saved):
     for cpu in ("big", "big", "other", "big"):
         toy.cpu = cpu
         armlet.load(path, "toy", threads=1 + len(toy.compiled))
-    assert toy.compiled == [("big", False), ("other", False)]
+    assert toy.compiled == ["big", "other"]
     assert {entry.backend for entry in armlet.load(path, ["ref", "toy"]).placement} == {"ref"}
     with pytest.raises(armlet.LimitError):
         armlet.load(path, "toy", limits=armlet.Limits(tensor_bytes=100))
@@ -187,7 +187,7 @@ def test_every_size_shares_one_copy_of_the_weights(toy, use_cache):
             assert_array_equal(loaded.run(x)["y"], meaning(x))
             weights.append(loaded.plans[0].planned.graph.layers[0].op.graph.layers[0].inputs[1].value)
         assert all(np.shares_memory(weights[1], other) for other in weights[2:])
-    assert [any_size for _, any_size in toy.compiled] == [False, "batch", "batch", "batch", "batch"]
+    assert len(toy.compiled) == 5
     assert cache.usage().nbytes < 2.2 * weights[0].nbytes * use_cache + 1
 
 
@@ -209,11 +209,11 @@ def test_the_cache_does_not_change_a_float_result(backends):
     assert len({armlet.load(data, backends, cache=use).run(x)["y"].tobytes() for use in (False, True, True)}) == 1
 
 
-def test_each_segment_of_a_real_model_is_cached(toy):
+def test_a_real_model_with_a_branch_is_cached(toy):
     feed = {"input": integers(1, 576) / 4, "state": np.zeros((2, 1, 128), np.float32), "sr": np.array(16000)}
     cold = armlet.load(shared_file("silero_vad_f32.onnx"), "toy").run(feed)
     toy.compiled.clear()
     model = armlet.load(shared_file("silero_vad_f32.onnx"), "toy")
     np.testing.assert_equal(model.run(feed), cold)
-    assert len(model.plans) > 1
+    assert model.plans
     assert not toy.compiled

@@ -1,12 +1,12 @@
-"""The native code that runs a program's table of calls on several threads.
+"""The native code that runs a program's steps on several threads.
 
-A call goes from Python to `Direct` (or through ctypes), to `Run`, to `Share`, to the kernels. A job is one working
-memory's run of a program. It is a list of phases, each cut into chunks of kernel calls, and all of one phase ends
-before the next begins. `Run` offers the job to the process's `Worker` threads, through a mailbox for each. The caller
+A call goes from Python to `Direct` (or through ctypes), to `Run`, to the kernels. A job is one working memory's run of
+a program. `Run` takes its steps in turn, and follows their jumps. When it comes to one that is worth dividing, it
+offers the block from there to the next jump to the process's `Worker` threads, through a mailbox for each. The caller
 and the workers that accept are the job's team, and each member runs `Share`. `at.NAME` is the byte offset of a 64-bit
-word in one of these tables, which Python has filled in.
+word in one of the tables, which Python has filled in.
 
-The caller never waits for a worker to arrive. Each thread drains its own share of a phase and then the others', so a
+The caller never waits for a worker to arrive. Each thread drains its own chunks of a step and then the others', so a
 worker that is late, preempted or on a little core only does less.
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from armlet.backends.neon import layout as at
 from armlet.backends.neon.kernels.base import Frame, Kernel
-from armlet.backends.neon.program import FIRST_TENSOR, SCRATCH
+from armlet.backends.neon.program import FIRST_TENSOR
 from armlet.backends.neon.targets import Target
 
 SPINS_BEFORE_YIELD = 2_000
@@ -24,7 +24,7 @@ SPINS_BEFORE_SLEEP = 20_000  # a few hundred microseconds: long enough to bridge
 
 @dataclass(frozen=True)
 class Run(Kernel):
-    """run(job): offer places in its team to the workers that are free, and work beside them."""
+    """run(job). If its loops take long, it leaves the next step in RESUME and returns, to be called again."""
 
     computes = False
 
@@ -33,45 +33,73 @@ class Run(Kernel):
 
         lock, unlock = s.external("pthread_mutex_lock"), s.external("pthread_mutex_unlock")
         signal, give_way = s.external("pthread_cond_signal"), s.external("sched_yield")
+        clock = s.external("clock_gettime")
 
         def run(f: Frame) -> None:
             job = f.frame
-            pool, team = s.read(job + at.POOL), s.read(job + at.TEAM)
-            # Other calls have the CPUs that they run on: helpers would only take time from them.
-            spare = s.read(pool + at.CPUS) - s.atomic_add(pool + at.ACTIVE_CALLS, 1)
-            helpers, status = 0, s.read(job + at.STATUS)
-            if s.read(status) | s.read(status + 16):  # not written otherwise, so that every core keeps its copy
-                s.write(status, 0)
-                s.write(status + 16, 0)
-            if team > 1:
-                s.write(job + at.DONE, 0)
-                for member in range(team):
-                    s.write(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.CLAIMED, 0)
-                own_bases = s.read(job + at.FIRST_MEMBER + at.BASES)
-                for worker in range(s.atomic_read(pool + at.WORKERS)):
-                    mailbox = pool + at.FIRST_MAILBOX + worker * at.MAILBOX_BYTES
-                    if helpers + 1 < team and helpers < spare and s.exchange_if(mailbox, at.FREE, at.RESERVED):
-                        helpers += 1
-                        record = job + at.FIRST_MEMBER + helpers * at.MEMBER_BYTES
-                        for slot in range(FIRST_TENSOR, FIRST_TENSOR + s.read(job + at.TENSOR_COUNT)):
-                            s.write(s.read(record + at.BASES) + 8 * slot, s.read(own_bases + 8 * slot))
-                        s.write(record + at.MAILBOX, mailbox)
-                        s.write(mailbox + at.JOB, job)
-                        s.write(mailbox + at.MEMBER, helpers)
-                        s.atomic_write(mailbox, at.OFFERED)
-                        if s.atomic_read(mailbox + at.SLEEPING):
-                            lock(mailbox + at.MUTEX, 0, 0)
-                            unlock(mailbox + at.MUTEX, 0, 0)
-                            signal(mailbox + at.CONDITION, 0, 0)
-            s.invoke(s.read(job + at.SHARE), job, 0, 0, 0)
-            for member in range(1, helpers + 1):
-                mailbox = s.read(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.MAILBOX)
-                if not s.exchange_if(mailbox, at.OFFERED, at.FREE):
-                    spins = 0
-                    while s.atomic_read(mailbox) != at.FINISHED:
-                        spins += 1
-                        s.pause() if spins < SPINS_BEFORE_YIELD else give_way(0, 0, 0)
-                    s.atomic_write(mailbox, at.FREE)
+            pool, words, threads = s.read(job + at.POOL), s.read(job + at.WORDS), s.read(job + at.THREADS)
+            bases, times = s.read(job + at.FIRST_MEMBER + at.BASES), s.read(job + at.TIMES)
+            s.atomic_add(pool + at.ACTIVE_CALLS, 1)
+            step, looped = s.read(job + at.RESUME), 0
+            if step:
+                s.write(job + at.RESUME, 0)
+            else:
+                step = words + at.FIRST_STEP
+                if s.read(words) | s.read(words + 16):  # not written otherwise, so that every core keeps its copy
+                    s.write(words, 0)
+                    s.write(words + 16, 0)
+            while s.read(step + at.KERNEL):
+                total, jump = (
+                    times + (step - words - at.FIRST_STEP) // at.STEP_BYTES * 8 if times else 0,
+                    s.read(step + at.JUMP),
+                )
+                if times:
+                    clock(s.read(job + at.CLOCK), job + at.NOW, 0)
+                    s.write(total, s.read(total) - s.read(job + at.NOW) * 10**9 - s.read(job + at.NOW + 8))
+                if threads == 1 or jump or s.read(step + at.CYCLES) < 2 * s.read(job + at.CYCLES_PER_MEMBER):
+                    frame = words + s.read(step + at.FRAME)
+                    if s.invoke(s.read(step + at.KERNEL), frame, bases, 0, s.read(step + at.TASKS)) and jump:
+                        looped += s.read(step + at.CYCLES)
+                        step += jump
+                    else:
+                        step += at.STEP_BYTES
+                else:
+                    s.write(job + at.BLOCK, step)
+                    s.write(job + at.DONE, 0)
+                    for member in range(threads):
+                        s.write(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.CLAIMED, 0)
+                    # Other calls have the CPUs that they run on: helpers would only take time from them.
+                    helpers, spare = 0, s.read(pool + at.CPUS) - s.atomic_read(pool + at.ACTIVE_CALLS)
+                    for worker in range(s.atomic_read(pool + at.WORKERS)):
+                        mailbox = pool + at.FIRST_MAILBOX + worker * at.MAILBOX_BYTES
+                        if helpers + 1 < threads and helpers < spare and s.exchange_if(mailbox, at.FREE, at.RESERVED):
+                            helpers += 1
+                            record = job + at.FIRST_MEMBER + helpers * at.MEMBER_BYTES
+                            for slot in range(FIRST_TENSOR, s.read(job + at.SLOTS)):
+                                s.write(s.read(record + at.BASES) + 8 * slot, s.read(bases + 8 * slot))
+                            s.write(record + at.MAILBOX, mailbox)
+                            s.write(mailbox + at.JOB, job)
+                            s.write(mailbox + at.MEMBER, helpers)
+                            s.atomic_write(mailbox, at.OFFERED)
+                            if s.atomic_read(mailbox + at.SLEEPING):
+                                lock(mailbox + at.MUTEX, 0, 0)
+                                unlock(mailbox + at.MUTEX, 0, 0)
+                                signal(mailbox + at.CONDITION, 0, 0)
+                    step = s.invoke(s.read(job + at.SHARE), job, 0, 0, 0)
+                    for member in range(1, helpers + 1):
+                        mailbox = s.read(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.MAILBOX)
+                        if not s.exchange_if(mailbox, at.OFFERED, at.FREE):
+                            spins = 0
+                            while s.atomic_read(mailbox) != at.FINISHED:
+                                spins += 1
+                                s.pause() if spins < SPINS_BEFORE_YIELD else give_way(0, 0, 0)
+                            s.atomic_write(mailbox, at.FREE)
+                if times:
+                    clock(s.read(job + at.CLOCK), job + at.NOW, 0)
+                    s.write(total, s.read(total) + s.read(job + at.NOW) * 10**9 + s.read(job + at.NOW + 8))
+                if looped > s.read(job + at.PAUSE_AFTER):
+                    s.write(job + at.RESUME, step)
+                    break
             s.atomic_add(pool + at.ACTIVE_CALLS, -1)
 
         return run
@@ -79,54 +107,71 @@ class Run(Kernel):
 
 @dataclass(frozen=True)
 class Share(Kernel):
-    """share(job, member): one thread's part in every phase."""
+    """share(job, member): one thread's part in each step of the block. It gives the step after the block.
+
+    A step is cut into chunks, the same number for each thread that it is worth. DONE counts the chunks that have been
+    run, and a thread starts on a step once that covers all the steps before it. Nobody else waits for a step that the
+    caller runs alone, so several in a row cost no more than they do without a team.
+    """
 
     computes = False
 
-    def build(self, target: Target) -> Callable[[Frame], None]:
+    def build(self, target: Target) -> Callable[[Frame], int]:
         from armlet.backends.neon.vector import system as s
 
-        clock, give_way = s.external("clock_gettime"), s.external("sched_yield")
+        give_way = s.external("sched_yield")
 
-        def share(f: Frame) -> None:
+        def share(f: Frame) -> int:
             job, member = f.frame, f.bases
             bases = s.read(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.BASES)
-            chunks, times, alone = s.read(job + at.CHUNKS), s.read(job + at.TIMES), s.read(job + at.TEAM) == 1
-            phases, due = s.read(job + at.PHASE_COUNT), 0
-            for phase in range(phases):
-                if times and member == 0:
-                    clock(s.read(job + at.CLOCK), times + 16 * phase, 0)
-                entry = s.read(job + at.PHASES) + phase * at.PHASE_BYTES
-                first_chunk, team, per_member = s.read(entry), s.read(entry + 8), s.read(entry + 16)
-                finished, visited = 0, 0
-                while member < team and visited < team:
-                    owner, taken = member + visited - (team if member + visited >= team else 0), 0
-                    if team == 1:
-                        visited = 1
-                    else:
-                        # A member's counter only grows, so nobody has to reset it between phases.
+            words, threads, step = s.read(job + at.WORDS), s.read(job + at.THREADS), s.read(job + at.BLOCK)
+            end = step + at.STEP_BYTES if s.read(job + at.TIMES) else 0  # the caller times each step
+            per_member, per_chunk = s.read(job + at.CYCLES_PER_MEMBER), s.read(job + at.CYCLES_PER_CHUNK)
+            due, unreported, number, was_alone = 0, 0, 0, True
+            while step != end and not s.read(step + at.JUMP):
+                tasks, cycles, grain, team, units = s.read(step + at.TASKS), s.read(step + at.CYCLES), 0, 1, 0
+                if cycles >= 2 * per_member:
+                    grain = s.read(step + at.GRAIN)
+                    units = tasks // grain
+                    team = threads if cycles >= threads * per_member else cycles // per_member
+                    team = team if team < units else units if units else 1
+                if unreported and team > 1:
+                    s.atomic_add(job + at.DONE, unreported)
+                    unreported = 0
+                spins = 0
+                while member < team and not (team == 1 and was_alone) and s.atomic_read(job + at.DONE) < due:
+                    spins += 1
+                    s.pause() if spins < SPINS_BEFORE_YIELD else give_way(0, 0, 0)
+                kernel, frame = s.read(step + at.KERNEL), words + s.read(step + at.FRAME)
+                if team == 1:
+                    if member == 0:
+                        s.invoke(kernel, frame, bases, 0, tasks)
+                        unreported += 1
+                    due += 1
+                else:
+                    each, most = cycles // (team * per_chunk), at.MOST_CHUNKS_PER_MEMBER
+                    each = each if each < most else most
+                    while each > 1 and each * team * s.read(step + at.FEWEST) > units:
+                        each -= 1
+                    each, finished, visited = each if each else 1, 0, 0
+                    while member < team and visited < team:
+                        owner = member + visited - (team if member + visited >= team else 0)
+                        # A member's counter only grows, so nobody has to reset it between steps.
                         counter = job + at.FIRST_MEMBER + owner * at.MEMBER_BYTES + at.CLAIMED
-                        seen, start = s.atomic_read(counter), phase * at.MOST_CHUNKS
+                        seen, start = s.atomic_read(counter), number * most
                         taken = seen - start if seen > start else 0
-                        if taken >= per_member:
+                        if taken >= each:
                             visited += 1
-                            continue
-                        if not s.exchange_if(counter, seen, start + taken + 1):
-                            continue
-                    chunk = chunks + 8 * (first_chunk + owner * per_member + taken)
-                    for call in range(s.read(chunk), s.read(chunk + 8), at.CALL_BYTES):
-                        s.invoke(s.read(call), s.read(call + 8), bases, s.read(call + 16), s.read(call + 24))
-                    finished += 1
-                if not alone:
+                        elif s.exchange_if(counter, seen, start + taken + 1):
+                            chunk, chunks = owner * each + taken, team * each
+                            last = tasks if chunk + 1 == chunks else units * (chunk + 1) // chunks * grain
+                            s.invoke(kernel, frame, bases, units * chunk // chunks * grain, last)
+                            finished += 1
                     if finished:
                         s.atomic_add(job + at.DONE, finished)
-                    due += team * per_member
-                    spins = 0
-                    while (member == 0 or phase + 1 < phases) and s.atomic_read(job + at.DONE) < due:
-                        spins += 1
-                        s.pause() if spins < SPINS_BEFORE_YIELD else give_way(0, 0, 0)
-            if times and member == 0:
-                clock(s.read(job + at.CLOCK), times + 16 * phases, 0)
+                    due += team * each
+                step, number, was_alone = step + at.STEP_BYTES, number + 1, team == 1
+            return step  # the caller waits for each worker that has begun, and so for its last chunk
 
         return share
 
@@ -164,26 +209,6 @@ class Worker(Kernel):
                     spins = 0
 
         return worker
-
-
-@dataclass(frozen=True)
-class Slide(Kernel):
-    """Move a window on: bytes [first, last) of its tensor are kept, and come to the start of its buffer."""
-
-    computes = False
-
-    def build(self, target: Target) -> Callable[[Frame], None]:
-        from armlet.backends.neon.vector import system as s
-
-        move = s.external("memmove")
-
-        def slide(f: Frame) -> None:
-            buffer = s.read(f.bases + 8 * SCRATCH) + f.offset
-            if f.last > f.first:
-                move(buffer, s.read(f.bases + 8 * f.slot) + f.first, f.last - f.first)
-            s.write(f.bases + 8 * f.slot, buffer - f.first)
-
-        return slide
 
 
 @dataclass(frozen=True)
@@ -255,7 +280,7 @@ class Direct(Kernel):
                     job, thread = s.read(table + at.DIRECT_JOB), leave_python(0, 0, 0)
                     s.invoke(s.read(table + at.RUN), job, 0, 0, 0)
                     enter_python(thread, 0, 0)
-                    if s.read(s.read(job + at.STATUS)):  # the ordinary way will fail too, and say why
+                    if s.read(s.read(job + at.WORDS)):  # the ordinary way will fail too, and say why
                         release(result, 0, 0)
                         result, declined = s.read(table + at.NONE), True
             # 4. Let go of the inputs, and of the table, which serves one call at a time.

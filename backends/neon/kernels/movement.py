@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import loop, stretches
+from armlet.backends.neon.vector.folds import first_lane
 from armlet.backends.neon.vector.shuffles import interleave, store_interleaved
-from armlet.backends.neon.vector.values import Value, join, maximum, minimum
+from armlet.backends.neon.vector.values import Value, constant, counted, join, maximum, minimum
+
+_COMBINE = {"add": Value.__add__, "sub": Value.__sub__, "mul": Value.__mul__, "max": maximum, "min": minimum}
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,8 @@ class Gathering(Kernel):
     """
 
     from_end: bool
-    scatters: bool
-    """It copies the other way: from y into the indexed places of x."""
+    scatters: str
+    """If not empty, it goes the other way: y updates the indexed places of x, or is combined into them by this."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         from_end = self.from_end
@@ -78,7 +81,10 @@ class Gathering(Kernel):
             indexed, in_order = f.x + position * f.inner, f.y + task * f.inner
             source, destination = (in_order, indexed) if self.scatters else (indexed, in_order)
             for at, width, count in stretches(0, f.inner, 2 * target.vector_bytes // f.x.dtype.itemsize):
-                (destination + at).store((source + at).load(width, count), count)
+                value = (source + at).load(width, count)
+                if self.scatters in _COMBINE:
+                    value = _COMBINE[self.scatters]((destination + at).load(width, count), value)
+                (destination + at).store(value, count)
 
         @staged
         def coordinate(f: Frame, at: Value) -> Value:
@@ -105,3 +111,32 @@ class Gathering(Kernel):
                 outer += 1
 
         return gathering
+
+
+@dataclass(frozen=True)
+class Locating(Kernel):
+    """The coordinates of the first `count` true elements of x, which has `rank` `extents`. Zeros follow them."""
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        lanes = 16
+
+        @staged
+        def falses(f: Frame, at: Value) -> Value:
+            """How many there are from here on, up to a vector's worth."""
+            count = minimum(f.size - at, lanes)
+            return first_lane(counted((f.x + at).load(lanes, count), count, constant(False, bool)))
+
+        def locating(f: Frame) -> None:
+            at, found = 0, 0
+            while at < f.size and found < f.count:
+                skipped = falses(f, at)
+                at += skipped
+                if skipped < lanes:
+                    rest = at
+                    for axis in range(f.rank - 1, -1, -1):
+                        f.y[found * f.rank + axis], rest = rest % f.extents[axis], rest // f.extents[axis]
+                    at, found = at + 1, found + 1
+            for place in range(found * f.rank, f.count * f.rank):
+                f.y[place] = 0
+
+        return locating

@@ -1,6 +1,6 @@
-"""Pooling in any layout, and reductions across rows."""
+"""Pooling in any layout, and reductions and running sums across rows."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, loop, stretches, when
 from armlet.backends.neon.vector.folds import COMBINE, identity
 from armlet.backends.neon.vector.memory import Pointer
-from armlet.backends.neon.vector.values import Number, Value, minimum
+from armlet.backends.neon.vector.values import Number, Value, as_value, constant, minimum
 
 ROWS_AT_ONCE = 12
 """As many streams as a hardware prefetcher follows."""
@@ -30,9 +30,10 @@ def _spaced(line: Pointer, offset: Number, lanes: int, stride: int) -> Value:
 class Pooling(Kernel):
     """A task is an output row. The input rows of its window are combined into `line`, and then `line` along itself.
 
-    The last three columns of `offsets` are the row's start in x, and its range of `taps`: the offsets of those rows of
-    the window that are not padding. Along the line, channel c of pixel p starts at
-    p * pixel_stride + c * channel_stride, and has `window` taps, `tap_stride` apart.
+    The window has `outer` axes before the last, along which its rows lie `outer_stride<i>` apart. The last columns of
+    `offsets` are where its first row that is not padding starts in x, and the count of such rows along each of those
+    axes. Along the line, channel c of pixel p starts at p * pixel_stride + c * channel_stride, and has `window` taps,
+    `tap_stride` apart.
     """
 
     function: str
@@ -40,26 +41,35 @@ class Pooling(Kernel):
     squared: bool
     """What is combined is the square of x less `zero_point`."""
     expression: Expression
+    outer: int
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         dtype, combine, columns = np.dtype(self.accumulator), COMBINE[self.function], self.expression.columns
+        outer = self.outer
         lanes = target.vector_bytes // dtype.itemsize * (4 if dtype.itemsize > 1 else 2)
 
         @staged
         def combine_rows(f: Frame, row: Value, slot: Value) -> None:
             cursor = Cursor(f, self.expression, row, 0)
-            x, first, last = f.x + cursor.offset(columns - 3), cursor.offset(columns - 2), cursor.offset(columns - 1)
+            x = f.x + cursor.offset(columns - outer - 1)
+            counts = [cursor.offset(columns - outer + axis) for axis in range(outer)]
             start = f.line + slot * f.line_stride
             line = start + f.before
-            for _ in when(first >= last):
+
+            def rows(x: Pointer, axis: int, first: Number, last: Number) -> Iterator[Pointer]:
+                for i in loop(first, last):
+                    place = x + i * getattr(f, f"outer_stride{axis}")
+                    yield from rows(place, axis + 1, 0, counts[axis + 1]) if axis + 1 < outer else [place]
+
+            for _ in when(as_value(counts[0]) <= 0):
                 fill(line, identity(self.function, dtype), f.size, lanes)
-            for group in loop(first, last, ROWS_AT_ONCE):
+            for group in loop(0, counts[0], f.at_once):
                 for at, width, count in stretches(0, f.size, lanes):
                     total = Register(identity(self.function, dtype, width))
-                    for _ in when(group > first):
+                    for _ in when(group > 0):
                         total.set((line + at).load(width))
-                    for tap in loop(group, minimum(group + ROWS_AT_ONCE, last)):
-                        value = (x + f.taps[tap] + at).load(width, count).to(dtype)
+                    for place in rows(x, 0, group, minimum(group + f.at_once, counts[0])):
+                        value = (place + at).load(width, count).to(dtype)
                         if self.squared:
                             value = value - f.zero_point.to(dtype)
                         total.set(combine(total.get(), value * value if self.squared else value))
@@ -88,3 +98,28 @@ class Pooling(Kernel):
                     combine_along(f, first + slot, slot)
 
         return pooling
+
+
+@dataclass(frozen=True)
+class Accumulate(Kernel):
+    """Running sums through `length` rows of `inner` elements, `stride` apart. A task is one such block."""
+
+    exclusive: bool
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        @staged
+        def sum_block(f: Frame, block: Value) -> None:
+            dtype = f.x.dtype
+            wide = np.dtype(np.float32) if dtype == np.float16 else dtype  # each sum is still rounded, as NumPy's is
+            for at, width, count in stretches(0, f.inner, 4 * target.vector_bytes // wide.itemsize):
+                total = Register(constant(0, dtype, width))
+                for row in loop(0, f.length):
+                    place, before = block * f.length * f.inner + row * f.stride + at, total.get()
+                    total.set((before.to(wide) + (f.x + place).load(width, count).to(wide)).to(dtype))
+                    (f.y + place).store(before if self.exclusive else total.get(), count)
+
+        def accumulate(f: Frame) -> None:
+            for block in range(f.first, f.last):
+                sum_block(f, block)
+
+        return accumulate

@@ -8,7 +8,7 @@ from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, ap
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.flow import Register, loop, stretches
 from armlet.backends.neon.vector.memory import gather
-from armlet.backends.neon.vector.values import F32, I32, Number, Value
+from armlet.backends.neon.vector.values import F32, I32, I64, Number, Value, minimum
 
 
 def _sum(taps: Number, term: Callable[[Number], Value]) -> Value:
@@ -23,7 +23,8 @@ def _sum(taps: Number, term: Callable[[Number], Value]) -> Value:
 class Interpolate(Kernel):
     """A task is an output row: its input rows are blended into `line`, and then `line` along itself.
 
-    The tables of rows are [output row][tap], and those of columns are [tap][output column], with slack.
+    x is images of `height` rows of `size` elements, and each gives `rows` output rows. The tables of rows are
+    [output row][tap], and those of columns are [tap][output column]. Their indices are known to be within range.
     """
 
     expression: Expression
@@ -35,23 +36,28 @@ class Interpolate(Kernel):
 
         @staged
         def blend_rows(f: Frame, row: Value) -> None:
+            image, entry = f.x + row / f.rows * f.height * f.size, row % f.rows * f.row_taps
             for at, width, count in stretches(0, f.size, lanes):
 
                 def term(tap: Number, at: Number = at, width: int = width, count: Number = count) -> Value:
-                    x = (f.x + f.row_offsets[row * f.row_taps + tap] + at).load(width, count)
+                    x = (image + f.row_indices[entry + tap].to(I64) * f.size + at).load(width, count)
                     centered = x if x.dtype.kind == "f" else x.to(I32) - f.zero_point.to(I32)
-                    return centered.to(F32) * f.row_weights[row * f.row_taps + tap]
+                    return centered.to(F32) * f.row_weights[entry + tap]
 
                 (f.line + at).store(_sum(f.row_taps, term))
 
-        def blend(f: Frame, pixel: Number, channel: Number, width: int) -> Value:
+        def blend(f: Frame, pixel: Number, channel: Number, width: int, count: Number) -> Value:
             def term(tap: Number) -> Value:
                 if not self.planar:
                     entry = tap * f.width + pixel
-                    return (f.line + f.column_offsets[entry] + channel).load(width) * f.column_weights[entry]
+                    return (f.line + f.column_indices[entry].to(I64) * f.channels + channel).load(
+                        width
+                    ) * f.column_weights[entry]
                 entry = tap * f.channels + channel
-                x = gather([f.line + f.column_offsets[entry + lane] for lane in range(width)])
-                return x * (f.column_weights + entry).load(width)
+                x = gather(
+                    [f.line + f.column_indices[entry + minimum(lane, count - 1)].to(I64) for lane in range(width)]
+                )
+                return x * (f.column_weights + entry).load(width, count)
 
             return _sum(f.column_taps, term)
 
@@ -59,7 +65,9 @@ class Interpolate(Kernel):
         def blend_along(f: Frame, row: Value) -> None:
             for pixel in loop(0, f.width):
                 for channel, width, count in stretches(0, f.channels, target.lanes if self.planar else lanes):
-                    cell = Cell(Cursor(f, self.expression, row, channel).at(pixel), blend(f, pixel, channel, width))
+                    cell = Cell(
+                        Cursor(f, self.expression, row, channel).at(pixel), blend(f, pixel, channel, width, count)
+                    )
                     apply(f, self.expression, [cell], width, count)
 
         def interpolate(f: Frame) -> None:

@@ -1,6 +1,6 @@
 """Picking the best of many: top k, non-maximum suppression and the end of an SSD. Each is one choice after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from numpy import float32
@@ -8,7 +8,20 @@ from numpy import float32
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.folds import first_lane
-from armlet.backends.neon.vector.values import F32, F64, I32, Value, intrinsic, join, lane_numbers, maximum, minimum
+from armlet.backends.neon.vector.functions import FUNCTIONS
+from armlet.backends.neon.vector.values import (
+    F32,
+    F64,
+    I32,
+    Value,
+    intrinsic,
+    join,
+    lane_numbers,
+    maximum,
+    minimum,
+    select,
+    splat,
+)
 
 
 def _decoded(f: Frame, box: Value) -> Value:
@@ -18,6 +31,18 @@ def _decoded(f: Frame, box: Value) -> Value:
     centre = (offsets[:2] * anchor[2:] + anchor[:2]).to(F32)
     half = (intrinsic("exp", offsets[2:]) * 0.5 * anchor[2:]).to(F32)
     return join([centre - half, centre + half])
+
+
+def _ordered(corners: Value) -> Value:
+    return join([minimum(corners[:2], corners[2:]), maximum(corners[:2], corners[2:])])
+
+
+def _overlap(a: Sequence[Value], b: Sequence[Value]) -> Value:
+    """Intersection over union, from each side of two boxes. One without area overlaps nothing."""
+    own, other = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
+    height, width = (maximum(minimum(a[i + 2], b[i + 2]) - maximum(a[i], b[i]), 0) for i in range(2))
+    both = height * width
+    return select((own <= 0) | (other <= 0), 0, both / (own + other - both))
 
 
 @dataclass(frozen=True)
@@ -67,8 +92,7 @@ class Selection(Kernel):
             if self.boxes == "anchored":
                 corners = _decoded(f, box)
             else:
-                given = (f.boxes + 4 * (row / f.rows_per_image * f.count + box)).load(4)
-                corners = join([minimum(given[:2], given[2:]), maximum(given[:2], given[2:])])
+                corners = _ordered((f.boxes + 4 * (row / f.rows_per_image * f.count + box)).load(4))
             for side in range(4):
                 f.planes[side * f.plane_stride + place] = corners[side]
             return place
@@ -80,10 +104,7 @@ class Selection(Kernel):
                 return 0
             a = [f.planes[side * f.plane_stride + place] for side in range(4)]
             b = [(f.planes + side * f.plane_stride + rival).load(lanes) for side in range(4)]
-            own, other = ((box[2] - box[0]) * (box[3] - box[1]) for box in (a, b))
-            height, width = (maximum(minimum(a[i + 2], b[i + 2]) - maximum(a[i], b[i]), 0) for i in range(2))
-            both = height * width
-            too_much = ~(own <= 0) & ~(other <= 0) & (both / (own + other - both) > f.most_overlap[0])
+            too_much = _overlap(a, b) > f.most_overlap[0]
             return first_lane(too_much & (lane_numbers(lanes) < minimum(place - rival, lanes).to(I32))) < lanes
 
         def selection(f: Frame) -> None:
@@ -115,6 +136,61 @@ class Selection(Kernel):
                     f.chosen[row * f.most + place] = -1
 
         return selection
+
+
+@dataclass(frozen=True)
+class SoftSuppression(Kernel):
+    """TensorFlow's suppression, in which an overlap may lower a score. `candidates` are the boxes that are left."""
+
+    def build(self, target: Target) -> Callable[[Frame], None]:
+        @staged
+        def compare(f: Frame, chosen: Value, place: Value, new_place: Value) -> Value:
+            """Move a candidate to its new place, with its score after the chosen box. Gives whether it stays."""
+            a, b = (_ordered((f.boxes + 4 * box).load(4)) for box in (chosen, f.candidates[place]))
+            overlap, sigma = _overlap([a[side] for side in range(4)], [b[side] for side in range(4)]), f.sigma[0]
+            decay = FUNCTIONS["exp"](splat(-0.5 / sigma * overlap * overlap, 4))[0]
+            score = select(sigma > 0, f.scores[place] * decay, f.scores[place])
+            f.candidates[new_place], f.scores[new_place], f.queued[new_place] = (
+                f.candidates[place],
+                score,
+                f.queued[place],
+            )
+            return ~(overlap >= f.most_overlap[0]) & (score > f.least[0])
+
+        def soft_suppression(f: Frame) -> None:
+            left, found = 0, 0
+            for box in range(f.count):
+                f.candidates[left], f.scores[left], f.queued[left] = box, f.given_scores[box], f.given_scores[box]
+                left += f.given_scores[box] > f.least[0]
+            while left and found < f.most:
+                best = 0
+                for i in range(left):
+                    best, f.seen[i] = i if f.scores[i] > f.scores[best] else best, 0
+                if f.sigma[0] > 0 > f.scores[best]:
+                    # Decay raises a negative score, but the queue only learns of that when the box comes to its front.
+                    best = -1
+                    while True:
+                        front = -1
+                        for i in range(left):
+                            front = i if not f.seen[i] and (front < 0 or f.queued[i] > f.queued[front]) else front
+                        if front < 0 or (best >= 0 and f.scores[best] >= f.queued[front]):
+                            break
+                        f.seen[front], f.queued[front] = 1, f.scores[front]
+                        best = front if best < 0 or f.scores[front] > f.scores[best] else best
+                    for i in range(left):
+                        best = (
+                            i if f.queued[i] > f.queued[best] or (f.queued[i] == f.queued[best] and i < best) else best
+                        )
+                chosen, kept = f.candidates[best], 0
+                f.indices[found], f.kept_scores[found], found = chosen, f.scores[best], found + 1
+                for i in range(left):
+                    kept += i != best and compare(f, chosen, i, kept) != 0
+                left = kept
+            f.found[0] = found
+            for place in range(found, f.most):
+                f.indices[place], f.kept_scores[place] = 0, 0
+
+        return soft_suppression
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ import numpy as np
 
 from armlet.backends.neon import layout as at
 from armlet.backends.neon.launch.job import Job, fill
+from armlet.graph.formulas import bound
+from armlet.host.memory import Arena
 
 
 @functools.cache
@@ -38,6 +40,14 @@ def arrays_are_as_expected() -> bool:
     )
 
 
+def addresses(arrays: Sequence[np.ndarray]) -> list[int]:
+    """Of the arrays' data. Asking NumPy for each takes longer than a small step does."""
+    if not arrays_are_as_expected():
+        return [array.ctypes.data for array in arrays]
+    word, offset = ctypes.c_int64.from_address, object.__basicsize__ + at.ARRAY_DATA
+    return [word(id(array) + offset).value for array in arrays]
+
+
 class _MethodDefinition(ctypes.Structure):
     _fields_ = (("name", ctypes.c_char_p), ("code", ctypes.c_void_p), ("flags", ctypes.c_int), ("doc", ctypes.c_char_p))
 
@@ -48,9 +58,10 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_ob
 )
 
 
-def builtin_function(job: Job, names: Sequence[str]) -> Callable[[Any], Any]:
+def builtin_function(job: Job, names: Sequence[str], sizes: Sequence[int], arena: Arena) -> Callable[[Any], Any]:
     """The job behind `kernels.launcher.Direct`. `names` are those of the program's inputs, and then its outputs."""
     program = job.loaded.program
+    job.prepare(sizes, arena)
     table = np.zeros((at.FIRST_RECORD + len(names) * at.RECORD_BYTES) // 8, np.int64)
     fields = {
         at.RUN: job.loaded.code[program.launcher.run],
@@ -64,8 +75,8 @@ def builtin_function(job: Job, names: Sequence[str]) -> Callable[[Any], Any]:
         at.NONE: id(None),
         at.HEADER: object.__basicsize__,
     }
-    referenced: list[object] = [job, table]
-    for position, (name, info) in enumerate(zip(names, program.inputs + program.outputs, strict=True)):
+    referenced: list[object] = [job, table, arena]
+    for position, (name, info) in enumerate(zip(names, bound(program.inputs + program.outputs, sizes), strict=True)):
         record, dtype = at.FIRST_RECORD + position * at.RECORD_BYTES, np.dtype(info.dtype.name)
         description = dtype if position < len(program.inputs) else (info.shape, dtype)
         shape = np.array(info.shape, np.int64)

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from armlet import ops
 from armlet.backends.neon.kernels.base import Kernel
 from armlet.backends.neon.lowering.terms import Lazy
 from armlet.backends.neon.lowering.views import Buffer, View
-from armlet.backends.neon.program import SCRATCH, SLACK, Band
+from armlet.backends.neon.program import FIRST_TENSOR, SCRATCH, SLACK, WORDS, Failure
 from armlet.backends.neon.targets import Target
 from armlet.graph import Graph, Layer, Tensor
+from armlet.graph.formulas import Table
+from armlet.graph.sizes import is_symbolic, maximum, same, settled
 from armlet.host.memory import aligned
 from armlet.options import Options
 
@@ -27,17 +30,35 @@ class Fixed(int):
 
 Fields = Mapping[str, Any]
 """Each is an int, a `Fixed`, a view, or an array that becomes a constant."""
-STATUS = View(Buffer(24), np.dtype(np.int64), (3,), (1,))
+STATUS = View(Buffer(24, WORDS), np.dtype(np.int64), (3,), (1,))
 FALL_BACK = STATUS._replace(offset=2)
 """Set once a faster method has met numbers that it may get wrong. Steps with it as `only_if` then redo the work."""
 
 
 class Rows(NamedTuple):
-    """A step that can run in a chain: it writes `output` row by row, from the rows of `source` that `band` names."""
+    """A step that can run in a chain: it writes `output` row by row, each from a stretch of `source`."""
 
-    band: Band
     output: View
     source: View
+    tasks_per_row: int
+    needs: Table
+    """For each row, the range of bytes of the source. Both ends only ever grow."""
+    span: int
+    """The longest such range."""
+    advance: int
+    """The most by which it moves from one row to the next."""
+    per_image: int | None = None
+    """After this many rows it may move by up to a span and an advance more."""
+
+    @property
+    def row_bytes(self) -> int:
+        return self.output.nbytes // self.needs.rows
+
+    def reach(self, count: int) -> int:
+        """The most bytes that this many rows in a row can need."""
+        several = self.per_image is not None and not same(self.per_image, self.needs.rows)
+        images = (count - 2) // self.per_image + 1 if several and self.per_image else 0
+        return self.span + (count - 1) * self.advance + images * (self.span + self.advance)
 
 
 @dataclass(eq=False)
@@ -52,9 +73,13 @@ class Call:
     layers: tuple[Layer, ...]
     rows: Rows | None = None
     multiply_adds: int = 0
+    jump: int | None = None
+    """For a step that steers: the number of the call to go on with, if it gives anything but zero."""
+    holds: Sequence[Buffer] = ()
+    """Buffers that it does not touch, but that count as live from here."""
 
     def buffers(self) -> list[Buffer]:
-        return [value.buffer for value in self.fields.values() if isinstance(value, View)]
+        return [*self.holds, *(value.buffer.root for value in self.fields.values() if isinstance(value, View))]
 
 
 @dataclass(eq=False)
@@ -74,8 +99,18 @@ class Context:
     layers: tuple[Layer, ...] = ()
     """The layers that new calls stand for."""
     notes: dict[Layer, str] = field(default_factory=dict)
-    failures: list[tuple[str, str, str]] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    slots: int = FIRST_TENSOR
+    tables: dict[Any, tuple[Table, View]] = field(default_factory=dict)
+    """Those that each call works out before its first step, all in one buffer."""
+    table_buffer: Buffer = field(default_factory=lambda: Buffer(0))
+    fills: dict[tuple[np.dtype, int], Buffer] = field(default_factory=dict)
+    """Buffers that each call fills with one value, by its type and number."""
     scratch_bytes: int = 0
+
+    @cached_property
+    def constant_bytes(self) -> int:
+        return sum(x.value.nbytes for layer in self.graph.layers for x in layer.inputs if x.value is not None)
 
     def view(self, tensor: Tensor) -> View:
         if tensor not in self.views:
@@ -84,7 +119,7 @@ class Context:
         return self.views[tensor]
 
     def constant(self, array: np.ndarray) -> View:
-        """Equal arrays are kept once: an unrolled loop packs the same weights at every turn."""
+        """Equal arrays are kept once, such as the packed form of weights that several layers share."""
         view = View.of(array)
         data = _bytes_of(view)
         known = self.constants.setdefault((view.dtype, view.shape, view.strides, zlib.crc32(data.data)), view)
@@ -98,15 +133,30 @@ class Context:
         )
         return self.views[tensor]
 
-    @property
-    def any_size(self) -> bool:
-        """Whether new calls must share code with other sizes. To a convolution, another batch is only more rows."""
-        varies = self.options.any_size
-        return not any(isinstance(layer.op, ops.Conv) for layer in self.layers) if varies == "batch" else bool(varies)
-
     def size(self, value: int) -> int:
-        """A size that depends on the input's: compiled in, unless other sizes are to share the code."""
-        return int(value) if self.any_size else Fixed(value)
+        """An extent or a stride as a field: compiled in, unless it is a symbol."""
+        return value if is_symbolic(value := settled(value)) else Fixed(value)
+
+    def table(self, table: Table) -> View:
+        """int64 [rows, columns]"""
+        if table.is_constant:
+            return self.constant(table.array())
+        key, columns = tuple(getattr(n, "terms", n) for n in (table.rows, *table.columns)), len(table.columns)
+        if key not in self.tables:
+            buffer = self.table_buffer
+            self.tables[key] = (
+                table,
+                View(buffer, np.dtype(np.int64), (table.rows, columns), (columns, 1), buffer.nbytes // 8),
+            )
+            buffer.nbytes += 8 * table.rows * columns
+        return self.tables[key][1]
+
+    def filled(self, count: int, value: int, dtype: np.dtype) -> View:
+        if not is_symbolic(count):
+            return self.constant(np.full(count, value, dtype))
+        buffer = self.fills.setdefault((dtype, value), Buffer(0))
+        buffer.nbytes = maximum(buffer.nbytes, count * dtype.itemsize)
+        return View(buffer, dtype, (count,), (1,))
 
     def scratch(self, *parts: tuple[int, DTypeLike]) -> list[View]:
         """Memory of each thread's own, for the length of one call: a view for each (count, type)."""
@@ -115,28 +165,43 @@ class Context:
             view = View.new((count,), dtype, SCRATCH)
             views.append(view._replace(offset=offset // view.dtype.itemsize))
             offset += aligned(view.nbytes + 2 * SLACK)
-        self.scratch_bytes = max(self.scratch_bytes, offset)
+        self.scratch_bytes = maximum(self.scratch_bytes, offset)
         return views
 
-    def failure(self, messages: Sequence[str]) -> int:
-        """The status that reports the first of these messages. The others' follow it."""
+    def failure(self, messages: Sequence[str], *numbers: tuple[int, ...], is_limit: bool = False) -> int:
+        """The status that reports the first of these messages, each with its own numbers. The others' follow it."""
         layer = self.layers[-1]
-        self.failures += [(layer.name, layer.op.kind, message) for message in messages]
+        for message, own in zip(messages, numbers or [()] * len(messages), strict=True):
+            self.failures.append(Failure(layer.name, layer.op.kind, message, own, is_limit))
         return len(self.failures) - len(messages) + 1
+
+    def index_failure(self, *ranges: tuple[int, int]) -> int:
+        return self.failure(["index out of range: expected one in [{}, {}]"] * len(ranges), *ranges)
 
     def emit(
         self,
         kernel: Kernel,
         fields: Fields,
         tasks: int,
-        cycles: float,
+        cycles: Any,
         grain: int = 1,
         rows: Rows | None = None,
         multiply_adds: int = 0,
     ) -> None:
         members = {name: self.constant(x) if isinstance(x, np.ndarray) else x for name, x in fields.items()}
-        if tasks:
-            self.calls.append(Call(kernel, members, tasks, grain, int(cycles), self.layers, rows, multiply_adds))
+        if not same(tasks, 0):
+            self.calls.append(
+                Call(
+                    kernel,
+                    members,
+                    tasks,
+                    grain,
+                    cycles if is_symbolic(cycles) else int(cycles),
+                    self.layers,
+                    rows,
+                    multiply_adds,
+                )
+            )
 
 
 def _bytes_of(constant: View) -> np.ndarray:
@@ -145,8 +210,10 @@ def _bytes_of(constant: View) -> np.ndarray:
 
 def linear_rows(output: View, source: View, tasks: int) -> Rows | None:
     """For a step whose tasks run through image rows in order, each of which needs only the same row of `source`."""
-    count = int(np.prod(output.shape[:-2]))
-    if len(output.shape) < 3 or not source.is_dense or tasks % count or source.size % count:
+    count = math.prod(output.shape[:-2])
+    if len(output.shape) < 3 or not source.is_dense or not same((tasks % count, source.size % count), (0, 0)):
         return None
-    needs = (np.arange(count)[:, None] + [0, 1]) * (source.nbytes // count)
-    return Rows(Band(tasks // count, output.nbytes // count, needs), output, source)
+    each = source.nbytes // count
+    return Rows(
+        output, source, tasks // count, Table.of([count], lambda row: [row * each, (row + 1) * each]), each, each
+    )

@@ -3,7 +3,7 @@
 from armlet import ops
 from armlet.backends.neon.lowering.context import Context
 from armlet.backends.neon.lowering.views import View
-from armlet.graph import Layer
+from armlet.graph import Graph, Layer
 from armlet.graph.tensor import inverse, normalize_axes
 
 
@@ -21,10 +21,10 @@ def parts_of(layer: Layer, whole: View) -> list[View]:
     return parts
 
 
-def find_destinations(context: Context) -> None:
+def find_destinations(context: Context, graph: Graph) -> None:
     """From the outputs back, let a tensor be written where a later layer would only have copied it to."""
-    consumers, destinations = context.graph.consumers(), context.destinations
-    for layer in reversed(context.graph.layers):
+    consumers, destinations = graph.consumers(), context.destinations
+    for layer in reversed(graph.layers):
         op, output = layer.op, layer.outputs[0]
         places: list[View | None] = []
         if isinstance(op, ops.Concat | ops.Pad):
@@ -43,6 +43,8 @@ def find_destinations(context: Context) -> None:
             and bool not in (output.dtype, layer.inputs[0].dtype)
         ):
             places.append(destinations[output].as_type(layer.inputs[0].dtype))
+        elif output in destinations and isinstance(op, ops.UpdateSlice) and len(consumers[layer.inputs[0]]) == 1:
+            places.append(destinations[output])
         for x, place in zip(layer.inputs, places, strict=False):
             # Any other reader would have to copy it back out of a place that is not dense.
             if place is not None and x not in destinations and (place.is_dense or len(consumers[x]) == 1):

@@ -1,6 +1,8 @@
 """Lowering a whole graph: deciding what is fused and where tensors live, and then going through its layers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from armlet.backends.neon.lowering.context import Context
 from armlet.backends.neon.lowering.destinations import find_destinations
@@ -21,26 +23,45 @@ _LONG_CHAIN = 16
 
 
 def lower(graph: Graph, target: Target, options: Options) -> Context:
-    count, most = len(graph.inputs) + len(graph.outputs), (1 << SLOT_BITS) - FIRST_TENSOR
-    if count > most:
-        raise LimitError(f"expected at most {most:,} inputs and outputs for a run of layers on neon, got {count:,}")
     graph = with_preferred_sign(graph, target)
     context = Context(graph, target, options)
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
-    external = [View.new(x.shape, x.dtype, FIRST_TENSOR + slot) for slot, x in enumerate(tensors)]
-    context.views.update(zip(graph.inputs.values(), external, strict=False))
-    outputs = list(zip(graph.outputs.values(), external[len(graph.inputs) :], strict=True))
-    context.destinations.update(outputs)
-    find_destinations(context)
-    groups = _fuse(context)
-    deferred = {layer.outputs[0] for layer in graph.layers if groups[layer][-1] is not layer}
-    lower_layers(context, [(layer, groups[layer]) for layer in graph.layers], deferred)
-    producers = graph.producers()
-    for tensor, view in outputs:
+    external = [View.new(x.shape, x.dtype, new_slot(context)) for x in tensors]
+    outputs = dict(zip(graph.outputs.values(), external[len(graph.inputs) :], strict=True))
+    results, producers = lower_graph(context, graph, external[: len(graph.inputs)], outputs), graph.producers()
+    for tensor, result, view in zip(graph.outputs.values(), results, external[len(graph.inputs) :], strict=True):
         context.layers = (producers[tensor],) if tensor in producers else ()
-        copy(context, context.view(tensor), view)
+        copy(context, result, view)
+    # What does not change during a call is filled in before its first step.
+    calls, context.calls, context.layers = context.calls, [], ()
+    for (dtype, value), buffer in context.fills.items():
+        copy(context, View.of(np.array(value, dtype)), View(buffer, dtype, (buffer.nbytes // dtype.itemsize,), (1,)))
+    for call in calls:
+        call.jump = None if call.jump is None else call.jump + len(context.calls)
+    context.calls += calls
     context.lazy.clear()  # these refer back to the context, and a cycle would keep all the packed weights
     return context
+
+
+def new_slot(context: Context) -> int:
+    if context.slots == 1 << SLOT_BITS:
+        raise LimitError(
+            f"expected at most {context.slots - FIRST_TENSOR:,} inputs and outputs for a program on neon, got more"
+        )
+    context.slots += 1
+    return context.slots - 1
+
+
+def lower_graph(context: Context, graph: Graph, inputs: Sequence[View], destinations: dict[Tensor, View]) -> list[View]:
+    """The views of a graph's outputs, which lie in their `destinations` if that has saved a copy."""
+    context.views.update(zip(graph.inputs.values(), inputs, strict=True))
+    made = graph.producers()
+    context.destinations.update({x: view for x, view in destinations.items() if x in made})
+    find_destinations(context, graph)
+    groups = _fuse(context, graph)
+    deferred = {layer.outputs[0] for layer in graph.layers if groups[layer][-1] is not layer}
+    lower_layers(context, [(layer, groups[layer]) for layer in graph.layers], deferred)
+    return [context.view(x) for x in graph.outputs.values()]
 
 
 def lower_layers(context: Context, layers: Iterable[tuple[Layer, tuple[Layer, ...]]], deferred: set[Tensor]) -> None:
@@ -71,9 +92,8 @@ def _as_table(context: Context, value: Lazy) -> Lazy | None:
     return load(context.view(x)).look_up(tabulate(layers, x)[1])
 
 
-def _fuse(context: Context) -> dict[Layer, tuple[Layer, ...]]:
+def _fuse(context: Context, graph: Graph) -> dict[Layer, tuple[Layer, ...]]:
     """The layers that share a kernel with each layer, in order. Only the last one's output reaches memory."""
-    graph = context.graph
     consumers, returned = graph.consumers(), set(graph.outputs.values())
     roles = {layer: TRAITS[type(layer.op)].role(layer.op, layer) for layer in graph.layers}
     groups: dict[Layer, list[Layer]] = {}

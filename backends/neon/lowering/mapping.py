@@ -16,10 +16,11 @@ from armlet.backends.neon.kernels.elementwise import FOLDED_TOGETHER, Map
 from armlet.backends.neon.kernels.movement import Transposition
 from armlet.backends.neon.lowering.context import Context, Fixed, linear_rows
 from armlet.backends.neon.lowering.terms import Epilogue, Lazy, Term, flatten, load, ordered, stored
-from armlet.backends.neon.lowering.views import View, coalesce, dense_strides, offset_table
-from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.lowering.views import View, coalesce, dense_strides
+from armlet.backends.neon.lowering.walk import offset_table, walk
 from armlet.backends.neon.vector.values import power_of_two_within
 from armlet.graph import Tensor
+from armlet.graph.sizes import at_most, clamped, hint, is_symbolic, maximum, same, scaled
 from armlet.graph.tensor import Shape
 
 # These have a call or a load for each lane, so wide vectors of them are only a lot of code.
@@ -43,7 +44,7 @@ def operand(context: Context, tensor: Tensor) -> Lazy:
 def finish(context: Context, tensor: Tensor, value: Lazy) -> None:
     """Put a tensor's value into memory, unless it only loads what is there already."""
     term = stored(value, tensor.info)
-    if term.operation == "load" and term.source.shape == tensor.shape:
+    if term.operation == "load" and same(term.source.shape, tensor.shape):
         context.views[tensor] = term.source
     else:
         compute(context, term, context.output(tensor, lambda view: view.channel_stride == 1))
@@ -94,7 +95,7 @@ def fold_rows(context: Context, term: Term, output: View, shape: Shape) -> None:
 def _readable(context: Context, view: View, longest_stride: int) -> View:
     """The view, or a copy if its channels lie too far apart for vectors."""
     stride = view.channel_stride
-    return view if stride in (0, 1) or 1 < longest_stride >= abs(stride) else dense(context, view)
+    return view if view.has_near_channels and (stride in (0, 1) or longest_stride > 1) else dense(context, view)
 
 
 def dense(context: Context, view: View, slack: bool = False) -> View:
@@ -127,7 +128,7 @@ def copy(context: Context, source: View, destination: View) -> None:
             [*extents, parts],
             *([s * parts for s in x] + [1] for x in (from_strides, to_strides)),
         )
-    order = sorted(range(len(extents)), key=lambda axis: -abs(to_strides[axis]))
+    order = sorted(range(len(extents)), key=lambda axis: -abs(hint(to_strides[axis])))
     source, destination = (
         View(view.buffer, np.dtype(f"u{width}"), tuple(extents), tuple(strides), view.offset * parts).transpose(order)
         for view, strides in ((source, from_strides), (destination, to_strides))
@@ -139,7 +140,7 @@ def copy(context: Context, source: View, destination: View) -> None:
     if (
         turns
         and source.channel_stride not in (0, 1)
-        and (abs(source.channel_stride) > 4 or source.shape[-1] <= 4 or context.any_size)
+        and (not source.has_near_channels or at_most(source.shape[-1], 4) or is_symbolic(source.shape[-1]))
     ):
         axis = source.strides.index(1)
         _transpose(context, source.move_axis(axis, -2), destination.move_axis(axis, -2))
@@ -150,8 +151,8 @@ def copy(context: Context, source: View, destination: View) -> None:
 
 def _widens(view: View) -> bool:
     run = view.shape[-1]
-    fits = view.strides[-1] == 1 and run * view.dtype.itemsize in (2, 4, 8) and run > 1
-    return fits and all(n % run == 0 for n in (*view.strides[:-1], view.offset))
+    fits = not is_symbolic(run) and view.strides[-1] == 1 and run * view.dtype.itemsize in (2, 4, 8) and run > 1
+    return fits and all(same(n % run, 0) for n in (*view.strides[:-1], view.offset))
 
 
 def _widened(view: View) -> View:
@@ -164,45 +165,49 @@ def _transpose(context: Context, source: View, destination: View) -> None:
     """The source is contiguous along its last axis but one, and the destination along its last."""
     *outer, x_length, y_length = source.shape
     lanes, y_stride = context.target.vector_bytes // source.dtype.itemsize, destination.strides[-2]
-    interleaves = y_stride == y_length <= 4 and (x_length >= 1024 or not context.any_size)
-    short = context.any_size and not interleaves
-    tall, wide = (min(16 if short else power_of_two_within(n), lanes, 16) for n in (y_length, x_length))
+    interleaves = not is_symbolic(y_length) and same(y_stride, y_length) and y_length <= 4
+    interleaves = interleaves and (not is_symbolic(x_length) or (hint(x_length) >= 1024 and x_length >= 64))
+    tall, wide = (min(16 if is_symbolic(n) else power_of_two_within(n), lanes, 16) for n in (y_length, x_length))
     if interleaves:
-        tall, wide = y_length, min(power_of_two_within(x_length), lanes, 64)
+        tall, wide = y_length, min(64 if is_symbolic(x_length) else power_of_two_within(x_length), lanes, 64)
+    short = not interleaves and not (at_most(tall, y_length) and at_most(wide, x_length))
     fields: dict[str, Any] = {"x": source, "y": destination, "x_length": x_length}
-    fields |= {"offsets": offset_table(outer, [source.strides, destination.strides]), "x_stride": source.strides[-1]}
+    fields |= {
+        "offsets": context.table(offset_table(outer, [source.strides, destination.strides])),
+        "x_stride": source.strides[-1],
+    }
     fields |= (
         {"y_length": Fixed(y_length), "y_stride": Fixed(y_stride)}
         if interleaves
         else {"y_length": y_length, "y_stride": y_stride}
     )
     fields["band"] = Fixed(64)
-    context.emit(Transposition(tall, wide, short), fields, math.prod(outer) * -(-x_length // wide), source.size / 3)
+    context.emit(Transposition(tall, wide, short), fields, math.prod(outer) * -(-x_length // wide), source.size // 3)
 
 
 def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:
     output, target = epilogue.views[0], context.target
     folds = any(term.operation == "fold" for term in terms)
-    source = max(epilogue.views[1:], key=lambda view: view.buffer.nbytes, default=None)
+    source = max(epilogue.views[1:], key=lambda view: hint(view.buffer.nbytes), default=None)
     if not folds:
-        epilogue = _longest_rows(epilogue, 4 * target.lanes, context.any_size)
+        epilogue = _longest_rows(epilogue, 4 * target.lanes)
     channels = epilogue.views[0].shape[-1]
     plan = walk(context, epilogue)
     pixels, fields = plan.rows * plan.width, plan.fields
-    by_channel = not folds and pixels == 1 and (channels > _LONGEST_FIXED_ROW or context.any_size)
-    if channels > _LONGEST_FIXED_ROW:
+    is_long = is_symbolic(channels) or channels > _LONGEST_FIXED_ROW
+    by_channel = not folds and same(pixels, 1) and is_long
+    if is_long:
         fields["channels"] = channels
     if folds:
-        fields["together"] = max(1, min(FOLDED_TOGETHER, target.l1_bytes // 16 // max(channels, 1)))
+        fields["together"] = clamped(target.l1_bytes // 16 // maximum(channels, 1), 1, FOLDED_TOGETHER)
     for kept in (term for term in terms if term.operation == "keep"):
         fields["kept_stride"] = stride = channels + -channels % 16 + 64
         (fields["kept"],) = context.scratch((fields["together"] * stride, kept.dtype))
-    slow = any(map(is_lane_by_lane, terms)) or any(abs(view.channel_stride) > 4 for view in epilogue.views)
+    slow = any(map(is_lane_by_lane, terms)) or not all(view.has_near_channels for view in epilogue.views)
     lanes = min(target.lanes, 8) if slow else min(4 * target.vector_bytes // plan.expression.widest, 128)
-    cycles = pixels * (
-        4 + channels * (2 if slow else (len(terms) + 2) * plan.expression.widest / target.vector_bytes / 2)
-    )
-    rows = linear_rows(output, source, channels) if by_channel and source and source.shape == output.shape else None
+    each = 2 if slow else (len(terms) + 2) * plan.expression.widest / target.vector_bytes / 2
+    cycles = 4 * pixels + scaled(pixels * channels, each)
+    rows = linear_rows(output, source, channels) if by_channel and source and same(source.shape, output.shape) else None
     kernel = Map(plan.expression, lanes, by_channel)
     context.emit(
         kernel,
@@ -214,24 +219,24 @@ def _map(context: Context, terms: Sequence[Term], epilogue: Epilogue) -> None:
     )
 
 
-def _longest_rows(epilogue: Epilogue, wanted: int, any_size: bool) -> Epilogue:
+def _longest_rows(epilogue: Epilogue, wanted: int) -> Epilogue:
     """Merge axes. Where broadcast constants keep the rows short, spell them out for several pixels."""
     extents, strides = coalesce(epilogue.views[0].shape, [view.strides for view in epilogue.views])
     if not extents or strides[0][-1] != 1:
         extents, strides = [*extents, 1], [[*kept, 1] for kept in strides]
     views = [v._replace(shape=tuple(extents), strides=tuple(s)) for v, s in zip(epilogue.views, strides, strict=True)]
     *outer, channels = extents
-    if not outer or channels >= wanted or any_size:
+    if not outer or is_symbolic(channels) or channels >= wanted:
         return epilogue._replace(views=views)
-    together = max(n for n in range(1, 8 * wanted // channels + 1) if outer[-1] % n == 0)
+    together = max(n for n in range(1, 8 * wanted // channels + 1) if same(outer[-1] % n, 0))
     shape = (*outer[:-1], outer[-1] // together, together * channels)
     merged = []
     for view in views:
-        if view.try_reshape(shape) is None and (array := view.array()) is not None:
-            rows = array[tuple(slice(None if stride else 1) for stride in view.strides[:-2])]
-            rows = rows if view.strides[-2] else rows[..., :together, :]
-            if rows.nbytes <= _MOST_REPEATED_BYTES:
-                view = View.of(np.broadcast_to(rows.reshape(*rows.shape[:-2], -1, shape[-1]).copy(), shape))
+        distinct = [n if not same(stride, 0) else 1 for n, stride in zip(outer, view.strides, strict=False)]
+        distinct[-1] = together if same(view.strides[-2], 0) else distinct[-1]
+        rows = view._replace(shape=(*distinct, channels)).array()
+        if view.try_reshape(shape) is None and rows is not None and rows.nbytes <= _MOST_REPEATED_BYTES:
+            view = View.of(rows.reshape(*rows.shape[:-2], -1, shape[-1]).copy()).broadcast_to(shape)
         merged.append(view.try_reshape(shape))
     contiguous = [view for view in merged if view and view.channel_stride in (0, 1)]
     return epilogue._replace(views=contiguous if len(contiguous) == len(views) else views)

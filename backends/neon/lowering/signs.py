@@ -26,7 +26,7 @@ def with_preferred_sign(graph: Graph, target: Target) -> Graph:
     pinned = [*graph.inputs.values(), *graph.outputs.values()]
     for layer in graph.layers:
         op, tensors = layer.op, (*layer.inputs, *layer.outputs)
-        pinned += [x for x in tensors if x.value is not None or isinstance(op, ops.Cast | ops.Reinterpret)]
+        pinned += [x for x in tensors if x.value is not None or isinstance(op, ops.Cast | ops.Reinterpret | ops.Nested)]
         if not op.retypes and not isinstance(op, ops.Quantize):
             for x in (x for x in layer.inputs if x.quantization and layer.outputs[0].quantization):
                 ties.setdefault(x, []).append(layer.outputs[0])

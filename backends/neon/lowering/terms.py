@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from armlet.backends.neon.kernels.expression import Node
 from armlet.backends.neon.lowering.views import View
 from armlet.graph.quantization import parameters
+from armlet.graph.sizes import is_symbolic, same
 from armlet.graph.tensor import Shape, TensorInfo
 
 F32 = np.dtype(np.float32)
@@ -30,8 +31,8 @@ class Term:
     def apply(
         self, operation: str, *others: Term | ArrayLike, dtype: DTypeLike | None = None, detail: Sequence[Any] = ()
     ) -> Term:
-        """Numbers and arrays among `others` take this term's type."""
-        operands = (x if isinstance(x, Term) else load(View.of(np.asarray(x).astype(self.dtype))) for x in others)
+        """Numbers, sizes and arrays among `others` take this term's type."""
+        operands = (as_term(x, self.dtype) for x in others)
         return Term(operation, self.dtype if dtype is None else np.dtype(dtype), (self, *operands), tuple(detail))
 
     def cast(self, dtype: DTypeLike) -> Term:
@@ -49,10 +50,19 @@ class Term:
 
 def load(view: View) -> Term:
     """A constant that is the same everywhere is passed in the frame, so that layers which differ in it share code."""
-    array = view.array()
-    if array is not None and array.size and not any(s and n > 1 for n, s in zip(view.shape, view.strides, strict=True)):
-        return Term("scalar", view.dtype, source=np.array(array.flat[0]))
+    if view.buffer.value is not None and all(
+        same(s, 0) or same(n, 1) for n, s in zip(view.shape, view.strides, strict=True)
+    ):
+        array = view._replace(shape=(), strides=()).array() if view.size else None
+        if array is not None:
+            return Term("scalar", view.dtype, source=np.array(array))
     return Term("load", view.dtype, source=view)
+
+
+def as_term(value: Any, dtype: DTypeLike) -> Term:
+    if is_symbolic(value):
+        return Term("scalar", np.dtype(np.int64), source=value).cast(dtype)
+    return value if isinstance(value, Term) else load(View.of(np.asarray(value).astype(dtype)))
 
 
 def literal(value: float, dtype: DTypeLike) -> Term:
@@ -108,7 +118,9 @@ def flatten(root: Term, output: View, prepare: Callable[[View], View], shape: Sh
             detail = (1 + views.index(view),)
         elif term.operation == "scalar":
             detail = (len(fields),)
-            fields[f"scalar{len(fields)}"] = int(term.source.view(f"i{term.dtype.itemsize}"))
+            fields[f"scalar{len(fields)}"] = (
+                term.source if is_symbolic(term.source) else int(term.source.view(f"i{term.dtype.itemsize}"))
+            )
         elif term.operation == "look_up":
             detail = (len(fields),)
             fields[f"table{len(fields)}"] = term.source

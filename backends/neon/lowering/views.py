@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from armlet.backends.neon.program import ARENA
+from armlet.graph.sizes import Cells, at_most, hint, is_symbolic, same, settled
 from armlet.graph.tensor import Shape
 from armlet.host.memory import contiguous
 
@@ -21,6 +22,12 @@ class Buffer:
     slot: int = ARENA
     value: np.ndarray | None = None
     """The contiguous data of a constant."""
+    parent: Buffer | None = None
+    """The buffer that this lies in, if its place there is only known as the program runs."""
+
+    @property
+    def root(self) -> Buffer:
+        return self.parent.root if self.parent else self
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:
@@ -61,21 +68,27 @@ class View(NamedTuple):
     @property
     def is_dense(self) -> bool:
         return all(
-            n == 1 or a == b for n, a, b in zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+            same(a, b) or n == 1 or (hint(a) == hint(b) and a == b)
+            for n, a, b in zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         )
 
     @property
     def has_slack(self) -> bool:
         """Whether a kernel may read a little past its end."""
-        return self.buffer.slot == ARENA and self.buffer.value is None
+        return self.buffer.root.slot == ARENA and self.buffer.root.value is None
+
+    @property
+    def has_near_channels(self) -> bool:
+        """Whether its channels lie close enough to be picked out of whole vectors."""
+        return not is_symbolic(self.channel_stride) and abs(self.channel_stride) <= 4
 
     @property
     def channel_stride(self) -> int:
-        return self.strides[-1] if self.shape and self.shape[-1] != 1 else 1
+        return settled(self.strides[-1]) if self.shape and self.shape[-1] != 1 else 1
 
     def array(self) -> np.ndarray | None:
         """The elements, if they are constant."""
-        if self.buffer.value is None:
+        if self.buffer.value is None or is_symbolic(*self.shape, *self.strides, self.offset):
             return None
         size = self.dtype.itemsize
         return np.ndarray(
@@ -105,12 +118,12 @@ class View(NamedTuple):
         kept = []
         for entry in index:
             extent, stride = (1, 0) if entry is None else axes.pop(0)
-            chosen = range(extent)[slice(None) if entry is None else entry]
-            if isinstance(chosen, int):
-                offset += chosen * stride
+            if isinstance(entry, slice | None):
+                chosen = Cells.of(entry or slice(None), extent)
+                offset += chosen.start * stride
+                kept.append((chosen.length, stride if at_most(chosen.length, 1) else chosen.step * stride))
             else:
-                offset += chosen.start * stride if chosen else 0
-                kept.append((len(chosen), chosen.step * stride if len(chosen) > 1 else stride))
+                offset += (entry + extent if entry < 0 else entry) * stride
         kept += axes
         return self._replace(shape=tuple(n for n, _ in kept), strides=tuple(s for _, s in kept), offset=offset)
 
@@ -119,7 +132,7 @@ class View(NamedTuple):
 
     def try_reshape(self, shape: Sequence[int]) -> View | None:
         """None if the elements would have to move."""
-        if self.size == 0:
+        if self.size == 0 or (is_symbolic(*self.shape, *shape) and self.is_dense):
             return self._replace(shape=tuple(shape), strides=dense_strides(shape))
         extents, (merged,) = coalesce(self.shape, [self.strides])
         strides = []
@@ -147,7 +160,7 @@ def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[li
     for axis, n in enumerate(shape):
         if n == 1:
             continue
-        if extents and all(kept[-1] == old[axis] * n for kept, old in zip(merged, strides, strict=True)):
+        if extents and all(same(kept[-1], old[axis] * n) for kept, old in zip(merged, strides, strict=True)):
             extents[-1] *= n
             for kept in merged:
                 kept.pop()
@@ -156,12 +169,3 @@ def coalesce(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> tuple[li
         for kept, old in zip(merged, strides, strict=True):
             kept.append(old[axis])
     return extents, merged
-
-
-def offset_table(extents: Sequence[int], strides: Sequence[Sequence[int]]) -> np.ndarray:
-    """[positions, operands]: where each operand is at each position of a walk."""
-    table = np.zeros((1, len(strides)), np.int64)
-    for axis, n in enumerate(extents):
-        offsets = np.arange(n)[:, None] * np.array([operand[axis] for operand in strides], np.int64)
-        table = (table[:, None] + offsets).reshape(-1, len(strides))
-    return table

@@ -8,10 +8,11 @@ from armlet.backends.neon.kernels.depthwise import Depthwise, Geometry
 from armlet.backends.neon.lowering.context import Context, Fields
 from armlet.backends.neon.lowering.terms import Epilogue
 from armlet.backends.neon.lowering.views import View
-from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.lowering.walk import always_tabled, walk
 from armlet.backends.neon.program import SLACK
 from armlet.backends.neon.rules.packing import Weights, panel_channels, with_bias
 from armlet.backends.neon.rules.patches import window_rows
+from armlet.graph.sizes import is_symbolic, maximum, scaled
 from armlet.host.memory import aligned
 from armlet.ops.window import WindowAxis
 
@@ -61,7 +62,7 @@ def emit_depthwise(
     context: Context, epilogue: Epilogue, x: View, zero_point: int, axes: Sequence[WindowAxis], weights: Weights
 ) -> None:
     """x is dense [batch, height, width, channels], with slack. The weights are [channels, taps]."""
-    target, arithmetic, any_size = context.target, weights.arithmetic, context.any_size
+    target, arithmetic, varies = context.target, weights.arithmetic, is_symbolic(*axes[1])
     (down, across), channels, lanes = axes, x.shape[-1], arithmetic.lanes(target)
     geometry = _geometry(axes, arithmetic.group)
     interleaves = x.dtype.kind != "f"
@@ -71,26 +72,26 @@ def emit_depthwise(
     # The weights for one line of inputs stay in registers beside the tile.
     room = min(target.registers - 4 - geometry.rows * across.window * parts, target.registers // 2)
     most = max(1, min(max(room, 8), _MOST_PRODUCTS * geometry.rows // products // 2) // geometry.rows // vectors)
-    if any_size:
+    if varies:
         pixels = min(most, 4)
     else:
         pixels = min(range(1, min(most, across.output) + 1), key=lambda n: -(-across.output // n) * (n + 1))
     columns = sorted({i * across.stride + tap * across.dilation for i in range(pixels) for tap in range(across.window)})
-    last_start = max(across.output - pixels, 0) * across.stride - across.before
-    edges = [c for c in columns if any_size or c < across.before or last_start + c >= across.size]
+    last_start = maximum(across.output - pixels, 0) * across.stride - across.before
+    edges = [c for c in columns if varies or c < across.before or last_start + c >= across.size]
     plan = walk(
         context,
         epilogue,
-        own_columns=np.zeros((x.shape[0] * down.output, 0), np.int64),
+        own_columns=always_tabled,
         keep_rows=True,
         known_channels=True,
     )
-    right = max(last_start + columns[-1] + 1 - across.size, 0)
+    right = maximum(last_start + columns[-1] + 1 - across.size, 0)
     fields: Fields = {
         **plan.fields,
         "x": x,
         "weights": packed,
-        "padding": np.full(max(across.size, 1) * channels + SLACK, zero_point, x.dtype),
+        "padding": context.filled(maximum(across.size, 1) * channels + SLACK, zero_point, x.dtype),
         "height": down.output,
         "x_height": down.size,
         "x_width": across.size,
@@ -103,10 +104,10 @@ def emit_depthwise(
         (interleaved,) = context.scratch((stride * len(geometry.lines), np.uint8))
         fields = {**fields, "interleaved": interleaved, "interleaved_stride": stride, "right": context.size(right)}
     kernel = Depthwise(
-        arithmetic, geometry, pixels, vectors, parts, plan.expression, () if interleaves else tuple(edges), any_size
+        arithmetic, geometry, pixels, vectors, parts, plan.expression, () if interleaves else tuple(edges), varies
     )
     output = epilogue.views[0]
-    cycles = output.size / lanes * (products / 2 / geometry.rows + 3)
+    cycles = scaled(output.size, (products / 2 / geometry.rows + 3) / lanes)
     rows = window_rows(output, x, down, tasks_per_row=1)
     context.emit(
         kernel, fields, plan.rows, cycles, geometry.rows * geometry.gap, rows, output.size * down.window * across.window

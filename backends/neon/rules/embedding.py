@@ -16,7 +16,7 @@ from armlet.ops.linear import MatMul
 def index_fields(context: Context, indices: Tensor, channels: int, from_end: bool) -> Fields:
     """What `chosen_channel` reads."""
     lowest = -channels if from_end and indices.dtype.kind == "i" else 0
-    failure = context.failure([f"index out of range: expected one in [{lowest}, {channels - 1}]"])
+    failure = context.index_failure((lowest, channels - 1))
     given = dense(context, context.view(indices))
     return {"indices": given, "lowest": lowest, "channels": channels, "status": STATUS, "failure": failure}
 

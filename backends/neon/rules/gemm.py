@@ -18,6 +18,7 @@ from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.products import Arithmetic, of_byte_matrices, plain
 from armlet.backends.neon.vector.values import power_of_two_within
 from armlet.graph.narrowing import narrowed
+from armlet.graph.sizes import at_most, hint, is_positive, is_symbolic, maximum, minimum, same
 
 _NEXT_CACHE_BYTES_PER_SLOT = 7
 
@@ -28,7 +29,7 @@ class Patches(NamedTuple):
     view: View
     strides: Sequence[int]
     """Of the starts, along each axis of the output but the last."""
-    runs: np.ndarray
+    runs: np.ndarray | View
     depth: int
 
 
@@ -89,7 +90,7 @@ def choose_tile(target: Target, choices: Sequence[Arithmetic], x: Patches, width
         registers, slots, totals = _inner_loop(target, tile)
         if registers > target.registers:
             continue
-        trips, turns = len(x.runs) * -(-x.depth // arithmetic.group), -(-width // pixels)
+        trips, turns = x.runs.shape[0] * -(-x.depth // arithmetic.group), -(-width // pixels)
         # A panel comes from the next cache for its first tile, and for every tile if it is too large to stay. Only the
         # part of that wait which the arithmetic does not hide counts.
         fetches = turns if trips * vectors * target.vector_bytes > target.l1_bytes else 1
@@ -136,7 +137,8 @@ def emit_gemm(
 
     `matrix_strides` say which matrix each output pixel takes: they count matrices, or the view's elements.
     """
-    target, any_size, constant = context.target, context.any_size, isinstance(weights, Weights)
+    target, constant = context.target, isinstance(weights, Weights)
+    x = x._replace(depth=int(x.depth)) if constant else x  # the weights have settled it
     *shape, channels = epilogue.views[0].shape
     extents, (*_, merged_matrices) = coalesce(
         shape, [*(view.strides for view in epilogue.views), x.strides, matrix_strides]
@@ -149,12 +151,10 @@ def emit_gemm(
         keep_rows = False
     width = extents[-1] if extents else 1
     arithmetic = weights.arithmetic if isinstance(weights, Weights) else plain(weights.dtype.name)
-    # Sizes that vary are stood in for: by one item of the batch, or by sizes that suit the tiles. Images with many
-    # channels are narrow, and a row that is shorter than a tile is slow.
-    if any_size:
-        sizes = 6 if channels >= 4 * target.lanes and constant else 840, channels if constant else 960
-    else:
-        sizes = min(width, math.prod(shape[1:])) if context.options.any_size else width, channels
+    # Sizes that vary are stood in for by ones that suit the tiles. Images with many channels are narrow, and a row that
+    # is shorter than a tile is slow.
+    may_be_narrow = constant and channels >= 4 * target.lanes and not at_most(14, width)
+    sizes = (6 if may_be_narrow else 840) if is_symbolic(width) else width, 960 if is_symbolic(channels) else channels
     choices = _variants(target, arithmetic) if constant else [arithmetic]
     arithmetic, pixels, vectors = choose_tile(target, choices, x if constant else x._replace(depth=64), *sizes)
     span = vectors * arithmetic.lanes(target)
@@ -162,7 +162,7 @@ def emit_gemm(
     fields: Fields
     if isinstance(weights, Weights):
         shift = (byte_shift(target, weights.values) or 0) if arithmetic.weights == "int8" else 0
-        packed = pack_panels(weights, arithmetic, len(x.runs), span, shift)
+        packed = pack_panels(weights, arithmetic, x.runs.shape[0], span, shift)
         matrix_strides = [stride * panels * packed.shape[1] for stride in matrix_strides]
         wide = widened_first(context, packed, span, math.prod(shape)) if arithmetic.widens else None
         arithmetic = plain("float32") if wide else arithmetic
@@ -174,43 +174,56 @@ def emit_gemm(
     else:
         fields = {"weights": weights, "line_stride": context.size(weights.strides[-2])}
     plan = walk(context, epilogue, [x.strides, matrix_strides], keep_rows=keep_rows, known_channels=constant)
-    total, depth, (x_stride, _) = plan.rows * width, len(x.runs) * x.depth, plan.pixel_strides
-    grain = width if plan.rows > 1 else pixels
+    total, depth, (x_stride, _) = plan.rows * width, x.runs.shape[0] * x.depth, plan.pixel_strides
+    grain = pixels if same(plan.rows, 1) else width
     weight_bytes = depth * channels * np.dtype(arithmetic.weights).itemsize
-    pixel_bytes = min(abs(x_stride) or depth, depth) * x.view.dtype.itemsize + span * epilogue.views[0].dtype.itemsize
-    block = 4 * pixels if weight_bytes < target.l1_bytes // 2 else target.l2_bytes // 4 // pixel_bytes
-    block = grain if merged_matrices and any(merged_matrices[-2:]) else max(block // grain, 1) * grain
+    pixel_bytes = (
+        depth if is_symbolic(x_stride) else minimum(abs(x_stride) or depth, depth)
+    ) * x.view.dtype.itemsize + span * epilogue.views[0].dtype.itemsize
+    block = 4 * pixels if hint(weight_bytes) < target.l1_bytes // 2 else target.l2_bytes // 4 // pixel_bytes
+    block = grain if merged_matrices and any(merged_matrices[-2:]) else maximum(block // grain, 1) * grain
     # Threads share out whichever operand is larger, and each reads the whole of the other.
-    by_panel = panels > 1 and not any(matrix_strides) and (total < 2 * grain or weight_bytes > 2 * total * pixel_bytes)
-    size = Fixed if constant else context.size
+    few_pixels = maximum(is_positive(2 * grain - total), is_positive(weight_bytes - 2 * total * pixel_bytes))
+    by_panel = 0 if any(matrix_strides) else is_positive(panels - 1) * few_pixels
+    chained = None if hint(by_panel) else rows(total)
+    if chained and not is_symbolic(width) and not at_most(pixels, chained.tasks_per_row):
+        chained = None
+    if chained and not same(plan.rows, 1) and not same(chained.tasks_per_row % width, 0):
+        chained = None
+    by_panel, size = 0 if chained else by_panel, context.size
     fields = {
         **plan.fields,
         **fields,
         "x": x.view,
-        "x_stride": Fixed(x_stride) if constant and (len(x.runs) > 1 or x_stride == depth) else context.size(x_stride),
-        "runs": Fixed(len(x.runs)),
-        "depth": size(x.depth) if len(x.runs) == 1 else Fixed(x.depth),
+        "x_stride": size(x_stride),
+        "runs": Fixed(x.runs.shape[0]),
+        "depth": size(x.depth) if x.runs.shape[0] == 1 else Fixed(x.depth),
         "pixels": total,
         "tile_pixels": Fixed(pixels),
         "panels": size(panels),
         "block": block,
-        "by_panel": int(by_panel),
-        **({"run_offsets": x.runs} if len(x.runs) > 1 else {}),
+        "by_panel": by_panel,
+        **({"run_offsets": x.runs} if x.runs.shape[0] > 1 else {}),
         **({"sums": context.scratch((block + pixels, np.int32))[0], "correction": shift} if shift else {}),
     }
     # Weights that no core's cache keeps from call to call are fetched a panel ahead, by the tiles of the panel before.
-    turns = 8 if any_size else min(total, block) // pixels
+    turns = 8 if is_symbolic(total, block) else min(total, block) // pixels
     streams = constant and turns > 1 and packed.nbytes > target.l2_bytes // 16
     prefetching = power_of_two_within(min(turns, 8)) if streams else 0
     kernel = Gemm(
-        arithmetic, pixels, vectors, plan.expression, constant, any_size and pixels > 1, bool(shift), prefetching
+        arithmetic,
+        pixels,
+        vectors,
+        plan.expression,
+        constant,
+        is_symbolic(width) and pixels > 1,
+        bool(shift),
+        prefetching,
     )
     work = total * channels * depth
-    cycles = total * panels * vectors * (depth / arithmetic.group / 2 + 2) + weight_bytes / 32
-    chained = None if by_panel else rows(total)
-    if chained and (chained.band.tasks_per_row < pixels or (plan.rows > 1 and chained.band.tasks_per_row % width)):
-        chained = None
-    context.emit(kernel, fields, panels if by_panel else total, cycles, 1 if by_panel else grain, chained, work)
+    cycles = total * panels * vectors * (depth + 4 * arithmetic.group) // (2 * arithmetic.group) + weight_bytes // 32
+    tasks, grain = total + by_panel * (panels - total), grain + by_panel * (1 - grain)
+    context.emit(kernel, fields, tasks, cycles, grain, chained, work)
 
 
 def matrix_numbers(batch_shape: Sequence[int], output_shape: Sequence[int]) -> list[int]:

@@ -1,17 +1,22 @@
 """Gathers and scatters."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from armlet.backends.neon.kernels.movement import Gathering
+from armlet.backends.neon.kernels.control import Point
+from armlet.backends.neon.kernels.movement import Gathering, Locating
 from armlet.backends.neon.lowering.context import STATUS, Context, Fixed
+from armlet.backends.neon.lowering.graph import new_slot
 from armlet.backends.neon.lowering.mapping import copy, dense
 from armlet.backends.neon.lowering.table import lowers, uncomputable
-from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.lowering.views import Buffer, View
 from armlet.backends.neon.rules.embedding import emit_tied_embedding
-from armlet.graph import Layer
-from armlet.ops.indexing import Gather, GatherND, ScatterND
+from armlet.graph import Layer, Tensor
+from armlet.graph.formulas import Table
+from armlet.graph.sizes import same
+from armlet.ops.indexing import Coordinates, DynamicSlice, Gather, GatherND, ScatterND, UpdateSlice
 
 
 @lowers(Gather, declines=uncomputable)
@@ -19,12 +24,64 @@ from armlet.ops.indexing import Gather, GatherND, ScatterND
 def gather(context: Context, op: Gather | GatherND, layer: Layer) -> None:
     if isinstance(op, Gather) and emit_tied_embedding(context, op, layer):
         return
-    x, indices = (dense(context, context.view(tensor)) for tensor in layer.inputs)
+    (x, indices), (y,) = map(context.view, layer.inputs), layer.outputs
+    if isinstance(op, Gather) and same(indices.size, 1) and indices.buffer.value is None and x.shape[op.axis]:
+        axis = op.axis % len(x.shape)
+        context.views[y] = moved(context, x, axis, 1, indices, op.from_end).reshape(y.shape)
+        return
+    x, indices = dense(context, x), dense(context, indices)
     emit_gathering(context, op, x, indices, context.output(layer.outputs[0]))
 
 
+def moved(context: Context, x: View, axis: int, length: int, index: View, from_end: bool = False) -> View:
+    """A view of `length` cells along an axis, from where `index` says as the program runs. Nothing is copied."""
+    slot, high = new_slot(context), x.shape[axis] - length
+    low = -x.shape[axis] if from_end else 0
+    fields = {
+        "x": x.as_type(f"u{x.dtype.itemsize}"),
+        "stride": x.strides[axis],
+        "index": index,
+        "low": low,
+        "high": high,
+    }
+    fields |= {"slot": slot, "status": STATUS, "failure": context.index_failure((low, high))}
+    context.emit(Point(), fields, 1, 0)
+    context.calls[-1].jump = len(context.calls)  # it goes nowhere, but other threads must see the new address
+    shape = (*x.shape[:axis], length, *x.shape[axis + 1 :])
+    return View(Buffer(math.prod(shape) * x.dtype.itemsize, slot, parent=x.buffer), x.dtype, shape, x.strides)
+
+
+def _window(context: Context, x: View, axes: Sequence[int], shape: Sequence[int], starts: Sequence[Tensor]) -> View:
+    for axis, start in zip(axes, starts, strict=True):
+        x = moved(context, x, axis % len(shape), shape[axis], context.view(start))
+    return x
+
+
+@lowers(DynamicSlice, declines=uncomputable)
+def dynamic_slice(context: Context, op: DynamicSlice, layer: Layer) -> None:
+    x, *starts = layer.inputs
+    context.views[layer.outputs[0]] = _window(context, context.view(x), op.axes, op.shape, starts)
+
+
+@lowers(UpdateSlice, declines=uncomputable)
+def update_slice(context: Context, op: UpdateSlice, layer: Layer) -> None:
+    (x, update, *starts), output = layer.inputs, context.output(layer.outputs[0])
+    copy(context, context.view(x), output)
+    copy(context, context.view(update), _window(context, output, op.axes, update.shape, starts))
+
+
+@lowers(Coordinates)
+def coordinates(context: Context, op: Coordinates, layer: Layer) -> None:
+    x, y = dense(context, context.view(layer.inputs[0])), context.output(layer.outputs[0])
+    fields = {"x": x, "size": x.size, "y": y, "count": op.count, "rank": len(x.shape)}
+    context.emit(Locating(), fields | {"extents": context.table(Table(1, x.shape))}, 1, x.size // 8 + 10 * y.size)
+
+
 def _declines_scatter(op: ScatterND, layer: Layer) -> str | None:
-    return uncomputable(op, layer) if op.function == "update" else f"it has no kernel that scatters by {op.function}"
+    x = layer.inputs[0]
+    if op.function != "update" and (x.quantization or x.dtype in (bool, np.float16)):
+        return f"it scatters by {op.function} only plain numbers, and no float16"
+    return uncomputable(op, layer)
 
 
 @lowers(ScatterND, declines=_declines_scatter)
@@ -32,32 +89,31 @@ def scatter(context: Context, op: ScatterND, layer: Layer) -> None:
     indices, updates = (dense(context, context.view(tensor)) for tensor in layer.inputs[1:])
     output = context.output(layer.outputs[0])
     copy(context, context.view(layer.inputs[0]), output)
-    emit_gathering(context, GatherND(from_end=op.from_end), output, indices, updates, scatters=True)
+    emit_gathering(context, GatherND(from_end=op.from_end), output, indices, updates, op.function)
 
 
 def emit_gathering(
-    context: Context, op: Gather | GatherND, x: View, indices: View, y: View, scatters: bool = False
+    context: Context, op: Gather | GatherND, x: View, indices: View, y: View, scatters: str = ""
 ) -> None:
-    """All three are dense."""
+    """All three are dense. `scatters` is a function of `ScatterND`, by which y goes into x instead."""
     if isinstance(op, Gather):
         axis, depth, index_shape = op.axis % len(x.shape), 1, indices.shape[op.batch_dims :]
     else:
         axis, depth, index_shape = op.batch_dims, indices.shape[-1], indices.shape[op.batch_dims : -1]
     extents, inner, count = x.shape[axis : axis + depth], math.prod(x.shape[axis + depth :]), math.prod(index_shape)
-    bits = f"u{x.dtype.itemsize}"
-    messages = [f"index out of range: expected one in [{-n if op.from_end else 0}, {n - 1}]" for n in extents]
+    bits = f"u{x.dtype.itemsize}" if scatters in ("", "update") else x.dtype
     fields = {
         "x": x.as_type(bits),
         "y": y.as_type(bits),
         "indices": indices,
-        "extents": np.array([*extents, 0], np.int64),
+        "extents": context.table(Table(1, (*extents, 0))),
         "depth": Fixed(depth),
-        "inner": Fixed(inner) if inner == 1 or x.buffer.value is not None else context.size(inner),
+        "inner": context.size(inner),
         "count": count,
         "outer_per_batch": math.prod(x.shape[op.batch_dims : axis]),
         "status": STATUS,
-        "failure": context.failure(messages),
+        "failure": context.index_failure(*((-n if op.from_end else 0, n - 1) for n in extents)),
     }
     tasks = math.prod(x.shape[:axis]) * count
     grain = tasks if scatters else 1  # of two updates to one place the later must win, so one thread does them all
-    context.emit(Gathering(op.from_end, scatters), fields, tasks, tasks * (3 + inner * x.dtype.itemsize / 32), grain)
+    context.emit(Gathering(op.from_end, scatters), fields, tasks, tasks * (96 + inner * x.dtype.itemsize) // 32, grain)

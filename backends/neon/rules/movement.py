@@ -8,7 +8,9 @@ from armlet.backends.neon.lowering.mapping import copy, reshaped
 from armlet.backends.neon.lowering.table import lowers
 from armlet.backends.neon.lowering.views import View
 from armlet.graph import Layer
-from armlet.ops.movement import BroadcastTo, Concat, Pad, Rank, Reshape, Shape, StridedSlice, Transpose
+from armlet.graph.formulas import Table
+from armlet.graph.sizes import hint
+from armlet.ops.movement import BroadcastTo, Concat, Count, Pad, Rank, Reshape, Shape, Sizes, StridedSlice, Transpose
 
 _MOST_REPEATS = 64
 
@@ -53,7 +55,9 @@ def concat(context: Context, op: Concat, layer: Layer) -> None:
 
 def _declines_pad(op: Pad, layer: Layer) -> str | None:
     """Each repeat of the data is a step of its own."""
-    repeats = any(max(pair) > _MOST_REPEATS * n for n, pair in zip(layer.inputs[0].shape, op.pads, strict=True))
+    repeats = any(
+        max(map(hint, pair)) > _MOST_REPEATS * hint(n) for n, pair in zip(layer.inputs[0].shape, op.pads, strict=True)
+    )
     return "its padding repeats the data too often" if repeats and op.mode not in ("constant", "edge") else None
 
 
@@ -66,28 +70,35 @@ def pad(context: Context, op: Pad, layer: Layer) -> None:
     for axis in reversed(range(x.rank)):
         extent, (before, after) = x.shape[axis], op.pads[axis]
         slab = whole.select([slice(pair[0], pair[0] + n) for n, pair in zip(x.shape[:axis], op.pads, strict=False)])
-        for start, stop in ((0, before), (before + extent, before + extent + after)):
-            if op.mode == "constant":
-                copy(context, value, slab.along(axis, slice(start, stop)))
-            elif start < stop:
-                sources = np.pad(np.arange(extent) + before, (before, after), op.mode)  # type: ignore[call-overload]
-                for first, last, step in _runs(sources[start:stop].tolist()):
-                    origin = int(sources[start + first])
-                    run = slab.along(axis, slice(origin, None, step) if step else slice(origin, origin + 1))
-                    copy(
-                        context,
-                        run.along(axis, slice(last - first)),
-                        slab.along(axis, slice(start + first, start + last)),
-                    )
+        if op.mode == "constant":
+            copy(context, value, slab.along(axis, slice(before)))
+            copy(context, value, slab.along(axis, slice(before + extent, None)))
+        else:
+            _extend(context, op.mode, slab.move_axis(axis, 0), before, extent)
+            _extend(context, op.mode, slab.move_axis(axis, 0).select([slice(None, None, -1)]), after, extent)
 
 
-def _runs(values: list[int]) -> list[tuple[int, int, int]]:
-    """(first, last, step) of the stretches in which the values change evenly."""
-    runs, first = [], 0
-    while first < len(values):
-        step, last = values[first + 1] - values[first] if first + 1 < len(values) else 0, first + 1
-        while last < len(values) and values[last] - values[last - 1] == step:
-            last += 1
-        runs.append((first, last, step))
-        first = last
-    return runs
+def _extend(context: Context, mode: str, x: View, count: int, extent: int) -> None:
+    """Fill the first `count` cells of the first axis from the `extent` that follow, a repeat of the data at a time."""
+    while count:
+        if mode == "edge" or extent == 1:
+            length, source = count, x.select([slice(count, count + 1)])
+        elif mode == "wrap":
+            length = min(count, extent)
+            source = x.select([slice(count + extent - length, count + extent)])
+        else:
+            skipped = int(mode == "reflect")
+            length = min(count, extent - skipped)
+            source = x.select([slice(count + skipped, count + skipped + length)]).select([slice(None, None, -1)])
+        copy(context, source, x.select([slice(count - length, count)]))
+        count -= length
+
+
+@lowers(Sizes)
+def sizes(context: Context, op: Sizes, layer: Layer) -> None:
+    context.views[layer.outputs[0]] = context.table(Table(1, op.values)).reshape(layer.outputs[0].shape)
+
+
+@lowers(Count)
+def count(context: Context, op: Count, layer: Layer) -> None:
+    context.views[layer.outputs[0]] = context.table(Table.of([op.length], lambda i: [i])).reshape([op.length])

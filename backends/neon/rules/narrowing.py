@@ -1,7 +1,5 @@
 """Holding a large model's float32 weights in 16 bits, where that changes no result."""
 
-import itertools
-
 import numpy as np
 
 from armlet.backends.neon.lowering.context import Context
@@ -20,9 +18,8 @@ _MOST_WIDENED_BYTES = 4 << 20
 
 def held_narrow(context: Context, weights: Weights) -> Weights:
     """The choice does not depend on any input's size, so that all plans share one packed copy."""
-    sizes = (x.value.nbytes for layer in context.graph.layers for x in layer.inputs if x.value is not None)
     dtype = narrow_type(weights.values)
-    if not dtype or not any(total > _LARGE_MODEL_BYTES for total in itertools.accumulate(sizes)):
+    if not dtype or context.constant_bytes <= _LARGE_MODEL_BYTES:
         return weights
     # The bias goes to the epilogue, since a panel's own must be the same number in 16 bits as in 32.
     late_bias = weights.bias if weights.bias.any() else None

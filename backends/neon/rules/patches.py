@@ -9,14 +9,16 @@ from armlet.backends.neon.kernels.elementwise import PadRows
 from armlet.backends.neon.lowering.context import Context, Rows
 from armlet.backends.neon.lowering.mapping import dense, temporary
 from armlet.backends.neon.lowering.terms import Term, flatten, literal
-from armlet.backends.neon.lowering.views import View, offset_table
-from armlet.backends.neon.lowering.walk import walk
-from armlet.backends.neon.program import Band
+from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.lowering.walk import offset_table, walk
+from armlet.graph.formulas import Table
+from armlet.graph.sizes import clamped, hint, is_positive, maximum, same
 from armlet.ops.window import WindowAxis
 
 
 def mostly_padding(axes: Sequence[WindowAxis]) -> str | None:
     """Kernels store the padding that windows reach, so it must be in proportion to the data."""
+    axes = [WindowAxis(*map(hint, axis)) for axis in axes]
     reached = math.prod(max(axis.reach, axis.before + axis.size, axis.stride) for axis in axes)
     in_proportion = reached <= 16 * math.prod(max(axis.size, axis.output) for axis in axes) + 2**16
     return None if in_proportion else "its windows lie almost wholly in padding"
@@ -42,33 +44,35 @@ def padded(context: Context, x: View, axes: Sequence[WindowAxis], dtype: str, ze
     lines = x.try_reshape([*x.shape[:-2], x.shape[-2] * x.shape[-1]])
     x = x if lines and lines.channel_stride == 1 else dense(context, x)
     batch, channels = x.shape[0], x.shape[-1]
-    extents = [max(axis.reach, axis.before + axis.size) for axis in axes]
+    extents = [maximum(axis.reach, axis.before + axis.size) for axis in axes]
     output = View.new([batch, *extents, channels], dtype)
-    # Each padded row reads the nearest real one, or would if it were not all padding.
-    cells = np.indices([batch, *extents[:-1]]).reshape(len(axes), -1).T - [0, *(axis.before for axis in outer)]
-    nearest = np.clip(cells, 0, np.maximum(np.array(x.shape[:-2]) - 1, 0))
-    is_padding = (cells != nearest).any(1) | (x.size == 0)
-    starts, length = nearest @ np.array(x.strides[:-2]), across.size * channels
+    count, length = batch * math.prod(extents[:-1]), across.size * channels
+
+    def nearest(image: int, *cells: int) -> tuple[int, int]:
+        """Where the real row nearest to a padded one starts, and whether that is all padding."""
+        start, outside = image * x.strides[0], int(x.size == 0)
+        for cell, axis, stride in zip(cells, outer, x.strides[1:], strict=False):
+            start += clamped(cell - axis.before, 0, maximum(axis.size - 1, 0)) * stride
+            outside += is_positive(axis.before - cell) + is_positive(cell - axis.before - axis.size + 1)
+        return start, outside
+
     # The padding is written on either side of this, so its offset counts even if it is empty and a slice's would not.
-    body = output.reshape([len(cells), 1, extents[-1] * channels])
-    body = body._replace(shape=(len(cells), 1, length), offset=across.before * channels)
-    source = x._replace(shape=body.shape, strides=(0, 0, 1))
-    plan = walk(
-        context, flatten(_as_input(source, dtype), body, lambda view: view), own_columns=is_padding, keep_rows=True
-    )
-    table = plan.fields["offsets"]
-    assert isinstance(table, np.ndarray)
-    table[:, 1] = starts
+    shape = (batch, *extents[:-1], 1, length)
+    body = output._replace(shape=shape, strides=(*output.strides[:-2], 0, 1), offset=across.before * channels)
+    source = x._replace(shape=shape, strides=(*[0] * (len(shape) - 1), 1))
+    epilogue = flatten(_as_input(source, dtype), body, lambda view: view)
+    plan = walk(context, epilogue, own_columns=lambda at, offsets: [offsets[0], *nearest(*at)], keep_rows=True)
     fields = {
         **plan.fields,
         "fill": np.array([zero_point], dtype),
         "before": context.size(across.before * channels),
         "after": context.size((extents[-1] - across.before - across.size) * channels),
     }
-    lanes = 4 * context.target.vector_bytes // plan.expression.widest
-    needs = (starts[:, None] + [0, length]) * x.dtype.itemsize
-    rows = Rows(Band(1, output.nbytes // len(cells), needs), output, x) if len(axes) == 2 and x.is_dense else None
-    context.emit(PadRows(plan.expression, lanes), fields, len(cells), output.nbytes / 32, rows=rows)
+    lanes, rows, size = 4 * context.target.vector_bytes // plan.expression.widest, None, x.dtype.itemsize
+    if len(axes) == 2 and x.is_dense:
+        needs = Table.of([batch, extents[0]], lambda *at: [(nearest(*at)[0] + end) * size for end in (0, length)])
+        rows = Rows(output, x, 1, needs, length * size, length * size)
+    context.emit(PadRows(plan.expression, lanes), fields, count, output.nbytes // 32, rows=rows)
     return output
 
 
@@ -77,16 +81,21 @@ def window_rows(output: View, x: View, down: WindowAxis, tasks_per_row: int) -> 
     if len(x.shape) != 4 or not x.is_dense or not x.size:
         return None
     batch, height = x.shape[:2]
-    tops = np.arange(down.output)[:, None] * down.stride - down.before
-    within = np.clip(np.add(tops, [0, down.span]), [0, 1], [height - 1, height])
-    needs = (np.arange(batch)[:, None, None] * height + within).reshape(-1, 2) * (x.nbytes // (batch * height))
-    return Rows(Band(tasks_per_row, output.nbytes // len(needs), needs), output, x)
+    row_bytes = x.nbytes // (batch * height)
+
+    def needs(image: int, row: int) -> list[int]:
+        top = row * down.stride - down.before
+        ends = clamped(top, 0, height - 1), clamped(top + down.span, 1, height)
+        return [(image * height + end) * row_bytes for end in ends]
+
+    table = Table.of([batch, down.output], needs)
+    return Rows(output, x, tasks_per_row, table, down.span * row_bytes, down.stride * row_bytes, down.output)
 
 
-def runs_of(x: View, axes: Sequence[WindowAxis], depth: int) -> tuple[np.ndarray, int]:
+def runs_of(context: Context, x: View, axes: Sequence[WindowAxis], depth: int) -> tuple[View, int]:
     """The offsets of a window's contiguous stretches, in the order of its taps, and their length."""
     windows = [axis.window for axis in axes]
     strides = [axis.dilation * stride for axis, stride in zip(axes, x.strides[1:-1], strict=True)]
-    if strides[-1] == depth:
+    if same(strides[-1], depth):
         depth *= windows.pop()
-    return offset_table(windows, [strides])[:, 0].reshape(math.prod(windows)), depth
+    return context.table(offset_table(windows, [strides])), depth

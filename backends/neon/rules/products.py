@@ -19,6 +19,7 @@ from armlet.backends.neon.rules.patches import converted, mostly_padding, padded
 from armlet.backends.neon.rules.winograd import best_side, emit_winograd
 from armlet.graph import Layer, Tensor
 from armlet.graph.quantization import multiplier, parameters
+from armlet.graph.sizes import same
 from armlet.ops.linear import MatMul
 from armlet.ops.window import ONE_CELL, Conv, WindowAxis
 
@@ -187,7 +188,7 @@ def _dense_conv(
     else:
         dtype, zero_point = weights.dtype.name, 0
         view = _centered(context, x, dtype) if x.info.zero_point else context.view(x)
-    if any(axis.before or axis.reach > axis.size for axis in axes):
+    if any(not same(axis.before, 0) or axis.reach > axis.size for axis in axes):
         view = padded(context, view, axes, dtype, zero_point)
     else:
         view = converted(context, view, dtype, _reads_past(context, weights, depth))
@@ -205,4 +206,4 @@ def _dense_conv(
             return linear_rows(output, view, tasks)
         return window_rows(output, view, axes[0]._replace(before=0), axes[1].output)
 
-    emit_gemm(context, epilogue, Patches(view, strides, *runs_of(view, axes, depth)), weights, matrices, rows)
+    emit_gemm(context, epilogue, Patches(view, strides, *runs_of(context, view, axes, depth)), weights, matrices, rows)

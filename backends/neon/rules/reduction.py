@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from armlet.backends.neon.kernels.argminmax import ArgAcrossRows, ArgAlongRows
+from armlet.backends.neon.kernels.pooling import Accumulate
 from armlet.backends.neon.lowering.context import Context
 from armlet.backends.neon.lowering.mapping import copy, dense, fold_rows, reshaped, temporary
 from armlet.backends.neon.lowering.table import lowers, uncomputable
@@ -20,7 +21,7 @@ from armlet.backends.neon.lowering.terms import (
     stored,
     to_real,
 )
-from armlet.backends.neon.lowering.views import View, coalesce, offset_table
+from armlet.backends.neon.lowering.views import View, coalesce
 from armlet.backends.neon.rules.pooling import (
     Combination,
     accumulator,
@@ -31,8 +32,9 @@ from armlet.backends.neon.rules.pooling import (
 )
 from armlet.graph import Layer
 from armlet.graph.quantization import exponential_table
+from armlet.graph.sizes import maximum, same
 from armlet.graph.tensor import TensorInfo, normalize_axes
-from armlet.ops.reduction import ArgMinMax, Normalize, Reduce, Softmax
+from armlet.ops.reduction import ArgMinMax, CumSum, Normalize, Reduce, Softmax
 from armlet.ops.window import ONE_CELL
 
 _PIECE_BYTES = 4096
@@ -64,12 +66,12 @@ def reduce(context: Context, op: Reduce, layer: Layer) -> Lazy | None:
     wide = widened(dtype, function, count)
 
     def as_output(total: Term) -> Lazy:
-        divisor = np.array(count if op.function == "mean" else 1)
+        divisor = count if op.function == "mean" else 1
         if function in ("max", "min"):
             return extreme_as(total, x.info, output)
         if not x.info.is_real:
             return (total if divisor == 1 else total.apply("div", divisor)).cast(output.dtype)
-        return average_as(total, x.info, output, np.array(count), np.maximum(divisor, 1) if x.quantization else divisor)
+        return average_as(total, x.info, output, count, maximum(divisor, 1) if x.quantization else divisor, count)
 
     if not _folds_rows(op, layer):
         how = Combination(function, wide)
@@ -95,16 +97,19 @@ def _across_rows(
     extents, (*strides, own) = coalesce(shape, [*(view.strides for view in views), [x.strides[axis] for axis in kept]])
     # A wide row is cut into equal pieces, which threads can share.
     *outer, inner = extents
-    most = inner if context.any_size else _PIECE_BYTES // how.dtype.itemsize
-    piece = next((n for n in range(min(inner, most), most // 4, -1) if inner % n == 0 and n % 16 == 0), inner)
+    most = _PIECE_BYTES // how.dtype.itemsize
+    piece = next((n for n in range(most, most // 4, -16) if same(inner % n, 0)), inner)
     split = (*outer, inner // piece, 1, piece)
     views = [
         v._replace(shape=tuple(extents), strides=tuple(s)).reshape(split) for v, s in zip(views, strides, strict=True)
     ]
-    taps = offset_table([x.shape[axis] for axis in axes], [[x.strides[axis] for axis in axes]])[:, 0]
-    starts = offset_table(split[:-2], [[*own[:-1], piece]])
-    rows = np.column_stack([starts, np.broadcast_to([0, len(taps)], (len(starts), 2))])
-    emit_pooling(context, epilogue._replace(views=views), x, how, rows, taps, ONE_CELL, piece)
+    counts, (apart,) = coalesce([x.shape[axis] for axis in axes], [[x.strides[axis] for axis in axes]])
+
+    def place(*position: int) -> list[int]:
+        return [sum(i * stride for i, stride in zip(position, [*own[:-1], piece], strict=True)), *(counts or [1])]
+
+    window = list(zip(counts, apart, strict=True)) or [(1, 0)]
+    emit_pooling(context, epilogue._replace(views=views), x, how, window, place, ONE_CELL, piece)
     copy(context, output, destination)
 
 
@@ -117,7 +122,7 @@ def arg_min_max(context: Context, op: ArgMinMax, layer: Layer) -> None:
     x, axis = dense(context, context.view(layer.inputs[0])), op.axis % layer.inputs[0].rank
     outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
     fields = {"x": x, "y": context.output(layer.outputs[0])}
-    cycles = x.nbytes / context.target.vector_bytes + 8 * outer
+    cycles = x.nbytes // context.target.vector_bytes + 8 * outer
     if inner == 1:
         context.emit(ArgAlongRows(op.function), {**fields, "length": context.size(length)}, outer, cycles)
         return
@@ -125,6 +130,21 @@ def arg_min_max(context: Context, op: ArgMinMax, layer: Layer) -> None:
     values, positions = context.scratch((piece, np.int64), (piece, np.int32))
     sizes = {"length": length, "inner": inner, "piece": piece, "values": values, "positions": positions}
     context.emit(ArgAcrossRows(op.function), {**fields, **sizes}, outer * -(-inner // piece), 2 * cycles)
+
+
+@lowers(CumSum)
+def cumulative_sum(context: Context, op: CumSum, layer: Layer) -> None:
+    x, y, axis = (
+        dense(context, context.view(layer.inputs[0])),
+        context.output(layer.outputs[0]),
+        op.axis % layer.inputs[0].rank,
+    )
+    outer, length, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    x, y = (
+        view.reshape((outer, length, inner)).along(1, slice(None, None, -1 if op.reverse else 1)) for view in (x, y)
+    )
+    fields = {"x": x, "y": y, "length": length, "inner": context.size(inner), "stride": -inner if op.reverse else inner}
+    context.emit(Accumulate(op.exclusive), fields, outer, x.nbytes // context.target.vector_bytes + 3 * outer * length)
 
 
 def _declines_softmax(op: Softmax, layer: Layer) -> str | None:

@@ -9,20 +9,21 @@ from armlet.backends.neon.kernels.resample import Interpolate
 from armlet.backends.neon.lowering.context import Context, Fixed
 from armlet.backends.neon.lowering.mapping import copy, dense, reshaped, temporary
 from armlet.backends.neon.lowering.table import lowers, uncomputable
-from armlet.backends.neon.lowering.terms import F32, Epilogue, Lazy, Term, from_real, rescale, result
+from armlet.backends.neon.lowering.terms import F32, Epilogue, Lazy, Term, from_real, load, rescale, result
 from armlet.backends.neon.lowering.views import View
-from armlet.backends.neon.lowering.walk import walk
+from armlet.backends.neon.lowering.walk import always_tabled, walk
 from armlet.graph import Layer
 from armlet.graph.quantization import multiplier
+from armlet.graph.sizes import maximum
 from armlet.ops.indexing import Resample
 
 
 class Taps(NamedTuple):
-    indices: np.ndarray
-    weights: np.ndarray
+    indices: View
+    weights: View
 
 
-_UNCHANGED = Taps(np.zeros((1, 1), np.int64), np.ones((1, 1), F32))
+_UNCHANGED = Taps(View.of(np.zeros((1, 1), np.int32)), View.of(np.ones((1, 1), F32)))
 
 
 def _declines(op: Resample, layer: Layer) -> str | None:
@@ -31,9 +32,15 @@ def _declines(op: Resample, layer: Layer) -> str | None:
 
 @lowers(Resample, "leader", _declines)
 def resample(context: Context, op: Resample, layer: Layer) -> Lazy:
-    (x,), output = layer.inputs, layer.outputs[0].info
+    (x, *tables), output = layer.inputs, layer.outputs[0].info
     view, zero_point = context.view(x), x.info.zero_point
-    passes = [(axis % x.rank, Taps(*tables)) for axis, *tables in zip(op.axes, op.indices, op.weights, strict=True)]
+    taps = [
+        Taps(View.of(i.astype(np.int32)), View.of(w.astype(F32))) for i, w in zip(op.indices, op.weights, strict=True)
+    ]
+    for axis, indices, weights in zip(op.axes, tables[::2], tables[1::2], strict=False):
+        within = load(context.view(indices)).apply("at_least", 0).apply("at_most", x.shape[axis] - 1)
+        taps.append(Taps(temporary(context, within, indices.shape), context.view(weights)))
+    passes = [(axis % x.rank, each) for axis, each in zip(op.axes, taps, strict=True)]
     while True:
         axis, across = passes.pop(0) if passes else (x.rank, _UNCHANGED)
         down = None
@@ -52,24 +59,23 @@ def _pass(
     first = axis - (down is not None)
     outer, channels = math.prod(x.shape[:first]), math.prod(x.shape[axis + 1 :])
     size, height = math.prod(x.shape[axis:]), math.prod(x.shape[first:axis])
-    rows, width = down or _UNCHANGED, len(across.indices)
+    rows, width = down or _UNCHANGED, across.indices.shape[0]
     shape = [
         *x.shape[:first],
-        *[len(rows.indices)] * (down is not None),
+        *[rows.indices.shape[0]] * (down is not None),
         *[width] * (axis < len(x.shape)),
         *x.shape[axis + 1 :],
     ]
     planar = channels == 1
-    walked = (outer, len(rows.indices), *((1, width) if planar else (width, channels)))
+    walked = (outer, rows.indices.shape[0], *((1, width) if planar else (width, channels)))
 
     def emit(epilogue: Epilogue) -> None:
         destination = epilogue.views[0]
         place = destination.try_reshape(walked)
         output = place if place and place.channel_stride == 1 else View.new(walked, destination.dtype)
         views = [output, *(reshaped(context, view, walked) for view in epilogue.views[1:])]
-        count = outer * len(rows.indices)
-        plan = walk(context, epilogue._replace(views=views), own_columns=np.zeros((count, 0), np.int64), keep_rows=True)
-        slack = [(0, 4 * context.target.lanes)]
+        count = outer * rows.indices.shape[0]
+        plan = walk(context, epilogue._replace(views=views), own_columns=always_tabled, keep_rows=True)
         fields = {
             **plan.fields,
             "x": dense(context, x),
@@ -77,13 +83,15 @@ def _pass(
             "size": size,
             "line": context.scratch((size, F32))[0],
             "row_taps": Fixed(rows.indices.shape[1]),
-            "row_offsets": (np.arange(outer)[:, None, None] * height + rows.indices.astype(np.int64)) * size,
-            "row_weights": np.tile(rows.weights.astype(F32), (outer, 1)),
+            "rows": rows.indices.shape[0],
+            "height": height,
+            "row_indices": dense(context, rows.indices),
+            "row_weights": dense(context, rows.weights),
             "column_taps": Fixed(across.indices.shape[1]),
-            "column_offsets": np.pad(across.indices.T.ravel().astype(np.int64) * channels, slack),
-            "column_weights": np.pad(across.weights.T.ravel().astype(F32), slack),
+            "column_indices": dense(context, across.indices.transpose((1, 0))),
+            "column_weights": dense(context, across.weights.transpose((1, 0))),
         }
-        cycles = count * (size + width * max(channels, 16)) * across.indices.shape[1] / context.target.lanes
+        cycles = count * (size + width * maximum(channels, 16)) * across.indices.shape[1] // context.target.lanes
         context.emit(Interpolate(plan.expression, planar), fields, count, cycles)
         if output is not place:
             copy(context, output.reshape(destination.shape), destination)

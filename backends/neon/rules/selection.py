@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from armlet.backends.neon.kernels.selection import Detections, Selection
+from armlet.backends.neon.kernels.selection import Detections, Selection, SoftSuppression
 from armlet.backends.neon.lowering.context import Context, Fields
 from armlet.backends.neon.lowering.mapping import copy, dense, fold_rows, reshaped
 from armlet.backends.neon.lowering.table import lowers
@@ -13,7 +13,8 @@ from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.rules.indexing import emit_gathering
 from armlet.backends.neon.rules.patches import converted
 from armlet.graph import Layer
-from armlet.ops.detection import DetectionPostProcess
+from armlet.graph.sizes import hint
+from armlet.ops.detection import DetectionPostProcess, SelectBoxes
 from armlet.ops.indexing import Gather
 from armlet.ops.reduction import TopK
 from armlet.ops.selection import Survivors
@@ -35,7 +36,7 @@ def _select(context: Context, kernel: Selection, scores: View, chosen: View, own
 
 
 def _declines_top(op: TopK, layer: Layer) -> str | None:
-    sorts = op.k > max(1024, layer.inputs[0].shape[op.axis] // 8)
+    sorts = hint(op.k) > max(1024, hint(layer.inputs[0].shape[op.axis]) // 8)
     return "a heap is slower than a sort for so large a k" if sorts else None
 
 
@@ -58,7 +59,7 @@ def top_k(context: Context, op: TopK, layer: Layer) -> None:
     x = dense(context, x).reshape((rows, count))
     values, indices = (View.new((rows, op.k), y.dtype) for y in layer.outputs)
     scores = converted(context, x, "float32", slack=False) if x.dtype == np.float16 else x
-    pruning = {"bounds": _bounds(context, op, scores)} if count >= _SHORTEST_BLOCK * op.k else {}
+    pruning = {"bounds": _bounds(context, op, scores)} if hint(count) >= _SHORTEST_BLOCK * hint(op.k) else {}
     _select(context, Selection(op.largest, nan_first=op.largest, pruned=bool(pruning)), scores, indices, pruning)
     emit_gathering(context, Gather(1, batch_dims=1, from_end=False), x, indices, values)
     for tensor, view in zip(layer.outputs, (values, indices), strict=True):
@@ -85,6 +86,16 @@ def survivors(context: Context, op: Survivors, layer: Layer) -> None:
     _select(
         context, kernel, reshaped(context, scores, (images * classes, count)), context.output(layer.outputs[0]), fields
     )
+
+
+@lowers(SelectBoxes)
+def select_boxes(context: Context, op: SelectBoxes, layer: Layer) -> None:
+    names = "boxes", "given_scores", "most_overlap", "least", "sigma", "indices", "kept_scores", "found"
+    views = [*(dense(context, context.view(x)) for x in layer.inputs), *map(context.output, layer.outputs)]
+    count = layer.inputs[1].shape[0]
+    spaces = context.scratch((count, np.int64), (count, F32), (count, F32), (count, np.uint8))
+    fields: Fields = dict(zip((*names, "candidates", "scores", "queued", "seen"), (*views, *spaces), strict=True))
+    context.emit(SoftSuppression(), {**fields, "count": count, "most": op.count}, 1, 10 * count * op.count)
 
 
 @lowers(DetectionPostProcess)

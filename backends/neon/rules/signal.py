@@ -24,7 +24,7 @@ def _turns(exponents: np.ndarray, n: int) -> np.ndarray:
 
 
 def _declines(op: Rfft, layer: Layer) -> str | None:
-    n = layer.inputs[0].shape[-1]
+    n = int(layer.inputs[0].shape[-1])
     return (
         f"a transform of length {n} has no factors small enough" if 2 * n * _factors(n)[1] > _LARGEST_MATRIX else None
     )
@@ -33,7 +33,7 @@ def _declines(op: Rfft, layer: Layer) -> str | None:
 @lowers(Rfft, declines=_declines)
 def rfft(context: Context, op: Rfft, layer: Layer) -> None:
     (x,), (output,) = layer.inputs, layer.outputs
-    n, frames = x.shape[-1], math.prod(x.shape[:-1])
+    n, frames = int(x.shape[-1]), math.prod(x.shape[:-1])
     coarse, fine = _factors(n)
     # Sample j1 * fine + j2 reaches bin k1 + coarse * k2. First over j1, for each k1; then over j2, for each k2.
     k1, j2, k2 = np.arange(coarse), np.arange(fine), np.arange(n // 2 // coarse + 1)

@@ -9,12 +9,13 @@ from armlet.backends.neon.kernels.winograd import POINTS, WinogradInput, Winogra
 from armlet.backends.neon.lowering.context import FALL_BACK, Context, Fixed, Rows
 from armlet.backends.neon.lowering.terms import F32, Epilogue, flatten, result
 from armlet.backends.neon.lowering.views import View
-from armlet.backends.neon.lowering.walk import walk
-from armlet.backends.neon.program import Band
+from armlet.backends.neon.lowering.walk import always_tabled, walk
 from armlet.backends.neon.rules.gemm import Patches, emit_gemm
 from armlet.backends.neon.rules.packing import Weights
 from armlet.backends.neon.rules.patches import padded
 from armlet.backends.neon.vector.products import plain
+from armlet.graph.formulas import Table
+from armlet.graph.sizes import hint, is_symbolic, same, scaled
 from armlet.ops.window import WindowAxis
 
 _BYTES_PER_CYCLE = 8
@@ -27,7 +28,7 @@ def best_side(context: Context, axes: Sequence[WindowAxis], weights: np.ndarray)
     if weights.dtype != F32 or [axis[1:4] for axis in axes] != [(3, 1, 1)] * 2 or not np.abs(weights).max() < 1e30:
         return None
     target, filters, depth = context.target, len(weights), weights.shape[1] // 9
-    sizes = [28, 28] if context.any_size else [axis.output for axis in axes]
+    sizes = [28 if is_symbolic(axis.output) else axis.output for axis in axes]
     in_vectors, out_vectors = (-(-n // target.lanes) for n in (depth, filters))
 
     def cycles(side: int | None) -> float:
@@ -51,29 +52,36 @@ def emit_winograd(
     transformed = np.kron(matrix, matrix).astype(F32) @ weights.reshape(filters, 9, depth).swapaxes(0, 1).reshape(9, -1)
     # Strips of a few rows stay in cache from one step to the next, if the weights can stay there with them.
     fits = transformed.nbytes < context.target.l2_bytes * 0.6
-    strip = next(n for n in range(1, rows + 1) if n == rows or (fits and rows % n == 0 and n * tiles >= _STRIP_TILES))
+    heights = [] if not fits else [1] if is_symbolic(rows) else [n for n in range(1, rows) if rows % n == 0]
+    strip = next((n for n in heights if n * hint(tiles) >= _STRIP_TILES), rows)
     strips = batch * rows // strip
 
     def buffer(channels: int) -> tuple[View, View, dict[str, int]]:
         # An odd number of cache lines between the cells keeps them out of each other's sets.
-        plane = (-(-strip * tiles * channels // 16) | 1) * 16
+        plane = (-(-strip * tiles * channels // 16) // 2 * 2 + 1) * 16
         whole = View.new((strips, cells, plane), F32)
-        used = whole.along(2, slice(strip * tiles * channels)).reshape((strips, cells, strip * tiles, channels))
+        used = whole._replace(
+            shape=(strips, cells, strip * tiles, channels), strides=(cells * plane, plane, channels, 1)
+        )
         sizes = {"plane": context.size(plane), "strip_stride": cells * plane, "channels": Fixed(channels)}
         return whole, used, {**sizes, "strip": strip, "rows": rows, "tiles": tiles}
 
-    def by_strip(tasks: int, written: View, read: View, needs: np.ndarray | None = None) -> Rows:
-        needs = (np.arange(strips)[:, None] + [0, 1]) * (read.nbytes // strips) if needs is None else needs
-        return Rows(Band(tasks // strips, written.nbytes // strips, needs), written, read)
+    def by_strip(tasks: int, written: View, read: View) -> Rows:
+        each = read.nbytes // strips
+        return Rows(
+            written, read, tasks // strips, Table.of([strips], lambda i: [i * each, (i + 1) * each]), each, each
+        )
 
     (before, inputs, before_fields), (after, products, after_fields) = buffer(depth), buffer(filters)
-    firsts = np.arange(0, batch * rows, strip)
-    needs = ((firsts * side + firsts // rows * 2)[:, None] + [0, strip * side + 2]) * x.strides[1] * F32.itemsize
+    line, per_image = x.strides[1] * F32.itemsize, rows // strip
+    advance, span = strip * side * line, (strip * side + 2) * line
+    needs = Table.of(
+        [batch, per_image], lambda image, i: [image * x.shape[1] * line + i * advance + end for end in (0, span)]
+    )
+    reading = Rows(before, x, strip, needs, span, advance, per_image)
     fields = {**before_fields, "x": x, "x_stride": context.size(x.strides[1]), "y": before}
     cost = 3 / context.target.lanes
-    context.emit(
-        WinogradInput(side), fields, batch * rows, before.size * cost, 1, by_strip(batch * rows, before, x, needs)
-    )
+    context.emit(WinogradInput(side), fields, batch * rows, scaled(before.size, cost), 1, reading)
 
     bare = flatten(result(F32, lambda epilogue: None), products, lambda view: view)
     patches = Patches(inputs, inputs.strides[:-1], np.zeros(1, np.int64), depth)
@@ -83,11 +91,10 @@ def emit_winograd(
     emit_gemm(context, bare, patches, matrices, [0, 1, 0], lambda tasks: by_strip(tasks, after, before))
     context.calls[-1].multiply_adds = output.size * 9 * depth
 
-    own_columns = np.zeros((batch * axes[0].output, 0), np.int64)
-    plan = walk(context, epilogue, own_columns=own_columns, keep_rows=True, known_channels=True)
+    plan = walk(context, epilogue, own_columns=always_tabled, keep_rows=True, known_channels=True)
     fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "fall_back": FALL_BACK}
     fields["gain"] = int(np.float32(np.abs(weights).mean() * filters).view(np.int32))
-    whole = not context.any_size and all(axis.output % side == 0 for axis in axes)
+    whole = all(same(axis.output % side, 0) for axis in axes)
     kernel = WinogradOutput(side, plan.expression, whole)
     # The strips of the output differ in size, but nothing chains after them: the fallback steps write there too.
-    context.emit(kernel, fields, batch * rows, after.size * cost, 1, by_strip(batch * rows, output, after))
+    context.emit(kernel, fields, batch * rows, scaled(after.size, cost), 1, by_strip(batch * rows, output, after))

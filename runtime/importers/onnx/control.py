@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import suppress
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from armlet import ops
-from armlet.building.tracer import NeedsData, Tracer
-from armlet.errors import ArmletError, UnsupportedError, expect
+from armlet.building.loops import APPENDERS, Appender
+from armlet.building.tracer import Tracer
+from armlet.errors import UnsupportedError, expect
 from armlet.graph import Graph, Layer, Tensor, numbered
 from armlet.graph.tensor import TensorInfo
 from armlet.importers.imported import Imported
 from armlet.importers.onnx.common import Ints
+from armlet.importers.onnx.sequences import extended
 from armlet.importers.onnx.table import NEWEST_OPSET, converts
 
-# The executor keeps plans for each body, so tracing a loop again has to give it the same one.
-_BODIES: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
+_INSERTION = Appender(2, lambda net, _, start, stack: extended(net, start[0], start[1], stack))
+_APPENDERS = APPENDERS | {"SequenceInsert": _INSERTION}
 
 
 @converts("If")
@@ -49,11 +49,12 @@ def _counted(
 
 def _looped(net: Tracer, op: ops.Loop, condition: Tensor, arguments: Sequence[Tensor]) -> list[Tensor]:
     """The loop's outputs. A body need not declare what it scans, so after no trips that comes from tracing it."""
-    results, declared = net.layer_outputs(op, condition, *arguments), list(op.body.outputs.values())[1:]
-    unknown = [i for i in range(op.carried, len(results)) if not (results[i].shape[0] or declared[i].info.ranked)]
+    results, declared = net.loop(op, condition, arguments, _APPENDERS), list(op.body.outputs.values())[1:]
+    unknown = [i for i in range(op.carried, len(results)) if results[i].shape == (0,) and not declared[i].info.ranked]
     if unknown:
-        with suppress(NeedsData, ArmletError):  # a body that never runs need not fit its arguments
-            traced = Tracer(net.limits).inline(op.body, [Tensor(arguments[0].info), *arguments[1:]])[1:]
+        with net.scope(), net.attempt():  # a body that never runs need not fit its arguments
+            with net.apart():
+                traced = net.inline(op.body, [Tensor(arguments[0].info), *arguments[1:]])[1:]
             for i in unknown:
                 results[i] = net.full((0, *traced[i].shape), 0, traced[i].info)
     return results
@@ -69,15 +70,14 @@ def loop(
     captured: int,
 ) -> list[Tensor]:
     expect(len(body.inputs) == 2 + len(arguments), f"a body with {2 + len(arguments)} inputs", len(body.inputs))
-    if body not in _BODIES:
-        (trip, *inputs), outputs = body.inputs.values(), list(body.outputs.values())
-        # The standard ignores the body's condition if the node has none, but that is how exporters write `break`.
-        _BODIES[body] = _counted(list(body.layers), trip, inputs, outputs, outputs[0])
+    (trip, *inputs), outputs = body.inputs.values(), list(body.outputs.values())
+    # The standard ignores the body's condition if the node has none, but that is how exporters write `break`.
+    counted = _counted(list(body.layers), trip, inputs, outputs, outputs[0])
     count = net.reshape(count, ()) if count else net.constant(np.iinfo(np.int64).max)
     trip_shape, condition_shape = ([1] * x.rank for x in list(body.inputs.values())[:2])
     condition = condition or net.constant(np.ones(condition_shape, bool))
     start = net.elementwise("and", condition, net.elementwise("greater", count, 0))
-    op = ops.Loop(_BODIES[body], 2 + len(arguments) - captured)
+    op = ops.Loop(counted, 2 + len(arguments) - captured)
     return _looped(net, op, start, [net.constant(np.zeros(trip_shape, np.int64)), condition, *arguments, count])[2:]
 
 
@@ -97,12 +97,11 @@ def scan(
     end = len(arguments) - captured
     expect(0 < num_scan_inputs <= end, f"1 to {end} scan inputs", num_scan_inputs)
     states = end - num_scan_inputs
-    if body not in _BODIES:
-        trip, inputs, layers = Tensor(TensorInfo((), np.int64)), list(body.inputs.values()), []
-        for position in range(states, end):
-            item, inputs[position] = inputs[position], Tensor(TensorInfo(None))
-            layers.append(Layer(Imported("onnx", "Gather", NEWEST_OPSET), (inputs[position], trip), (item,), ""))
-        _BODIES[body] = _counted(layers + body.layers, trip, inputs, list(body.outputs.values()))
+    trip, inputs, layers = Tensor(TensorInfo((), np.int64)), list(body.inputs.values()), []
+    for position in range(states, end):
+        item, inputs[position] = inputs[position], Tensor(TensorInfo(None))
+        layers.append(Layer(Imported("onnx", "Gather", NEWEST_OPSET), (inputs[position], trip), (item,), ""))
+    counted = _counted(layers + body.layers, trip, inputs, list(body.outputs.values()))
     scanned = [
         _directed(net, net.move_axis(x, axis, 0), backwards)
         for x, axis, backwards in _each(arguments[states:end], scan_input_axes, scan_input_directions)
@@ -110,7 +109,7 @@ def scan(
     length = scanned[0].shape[0]
     expect(all(x.shape[0] == length for x in scanned), "scan inputs of one length", [x.shape[0] for x in scanned])
     inputs = [net.constant(0), *arguments[:states], *scanned, *arguments[end:], net.constant(length)]
-    results = _looped(net, ops.Loop(_BODIES[body], 1 + states), net.constant(length > 0), inputs)[1:]
+    results = _looped(net, ops.Loop(counted, 1 + states), net.constant(length > 0), inputs)[1:]
     return results[:states] + [
         net.move_axis(_directed(net, y, backwards), 0, axis)
         for y, axis, backwards in _each(results[states:], scan_output_axes, scan_output_directions)

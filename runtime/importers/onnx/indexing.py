@@ -11,7 +11,7 @@ from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.tensor import normalize_axis
-from armlet.importers.onnx.common import choose, one_of, positions, scalar
+from armlet.importers.onnx.common import choose, one_of, scalar
 from armlet.importers.onnx.table import converts
 
 _SCATTER_FUNCTIONS = {"none": "update", "add": "add", "mul": "mul", "max": "max", "min": "min", "mean": "add"}
@@ -60,7 +60,7 @@ def _coordinates(net: Tracer, indices: Tensor, axis: int) -> Tensor:
     parts = [
         net.cast(indices, np.int64)
         if i == axis
-        else net.broadcast_to(positions(net, n, i, indices.rank), indices.shape)
+        else net.broadcast_to(net.counting(n, np.int64, i, indices.rank), indices.shape)
         for i, n in enumerate(indices.shape)
     ]
     return net.stack(parts, -1)
@@ -80,7 +80,7 @@ def tensor_scatter(
     one_of("mode", mode, "linear", "circular")
     axis = normalize_axis(axis, cache.rank)
     expect(axis > 0, "an axis other than the batch's", axis)
-    places = net.constant(positions(net, update.shape[axis]))
+    places = net.counting(update.shape[axis], np.int64)
     if starts:
         places = net.add(net.reshape(starts, (cache.shape[0], *[1] * axis)), places)
     places = net.elementwise("mod", places, cache.shape[axis]) if mode == "circular" else places
@@ -147,16 +147,12 @@ def non_max_suppression(
         centers, sizes = net.split(boxes, (2, 2), -1)
         half = net.mul(net.relu(sizes), 0.5)  # a box of negative size overlaps nothing
         boxes = net.concat([net.sub(centers, half), net.add(centers, half)], -1)
-    op = ops.Survivors(
+    op = ops.NonMaxSuppression(
         int(scalar(net, most)) if most else 0,
         scalar(net, iou_threshold) if iou_threshold else 0.0,
         scalar(net, score_threshold) if score_threshold else None,
     )
-    chosen = net.layer(op, boxes, scores)  # of a fixed size, so that a backend can compile it
-    places = net.layer(ops.NonZero(), net.elementwise("greater_equal", chosen, 0))
-    return net.concat(
-        [net.along(places, 1, slice(2)), net.expand_dims(net.layer(ops.GatherND(), chosen, places), [1])], 1
-    )
+    return net.layer(op, boxes, scores)
 
 
 def scatter_flat(net: Tracer, function: str, shape: list[int], places: Tensor, values: Tensor) -> Tensor:

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import math
-
 import numpy as np
 
 from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import UnsupportedError, expect
 from armlet.graph import Tensor
+from armlet.graph.sizes import Cells, hint, is_known, same
 from armlet.graph.tensor import broadcast_shapes, normalize_axes, normalize_axis
-from armlet.importers.onnx.common import Ints, element_type, input_or_attribute, matrix, one_of, positions, scalar
+from armlet.importers.onnx.common import Ints, element_type, input_or_attribute, matrix, one_of, scalar
 from armlet.importers.onnx.table import converts
 
 # To ONNX Runtime these mean the far end even going backwards, where the standard would take nothing.
@@ -147,7 +146,8 @@ def split_tensor(
 def slice_tensor(
     net: Tracer, x: Tensor, starts: Tensor, ends: Tensor, axes: Tensor | None = None, steps: Tensor | None = None
 ) -> Tensor:
-    return _slice(net, x, *(net.integers(t) if t else None for t in (starts, ends, axes, steps)))  # type: ignore[arg-type]
+    chosen, strides = (net.integers(t) if t else None for t in (axes, steps))
+    return _slice(net, x, *net.window(starts, ends, strides or [1] * starts.info.size), chosen, strides)
 
 
 @converts("Slice")
@@ -162,18 +162,15 @@ def _slice(net: Tracer, x: Tensor, starts: Ints, ends: Ints, axes: Ints | None, 
     expect(0 not in steps, "steps that are not zero", steps)
     index = [slice(None)] * x.rank
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        if not is_known(start):
+            index[axis] = slice(start, end)
+            continue
         # Going backwards from before the first element, ONNX starts at the first where NumPy takes nothing.
-        index[axis] = _bounded(
-            range(x.shape[axis])[max(start, -x.shape[axis]) : None if end in _OPEN_ENDS else end : step]
-        )
+        entry = slice(max(start, -x.shape[axis]), None if hint(end) in _OPEN_ENDS and end in _OPEN_ENDS else end, step)
+        cells = Cells.of(entry, x.shape[axis])
+        # Models write huge numbers for "as far as it goes", which no kernel should have to compute with.
+        index[axis] = (cells._replace(step=1) if same(cells.length, 1) else cells).as_slice()
     return net.index(x, *index)
-
-
-def _bounded(cells: range) -> slice:
-    """Models mark an open end with the largest int64, which no kernel should have to compute with."""
-    if len(cells) <= 1:
-        return slice(cells[0], cells[0] + 1) if cells else slice(0, 0)
-    return slice(cells.start, None if cells.stop < 0 else cells.stop, cells.step)
 
 
 @converts("Expand")
@@ -242,16 +239,25 @@ def constant_of_shape(net: Tracer, shape: Tensor, *, value: np.ndarray | None = 
 
 @converts("Range")
 def arange(net: Tracer, start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
-    first, last, step = (scalar(net, x) for x in (start, limit, delta))
-    expect(step != 0, "a delta that is not zero", step)
-    count = math.ceil((last - first) / step) if start.info.is_real else -((first - last) // step)
-    return net.constant((first + positions(net, max(count, 0)) * step).astype(start.dtype))
+    """Only the count decides a shape, so one plan serves every start."""
+    for x in (start, limit, delta):
+        expect(x.info.size == 1, "a tensor with one element", x.info)
+    expect(delta.value is None or delta.value.item() != 0, "a delta that is not zero", 0)
+    dtype = np.float64 if start.info.is_real else np.int64
+    first, last, step = (net.cast(net.reshape(x, ()), dtype) for x in (start, limit, delta))
+    if start.info.is_real:
+        count = net.cast(net.elementwise("ceil", net.div(net.sub(last, first), step)), np.int64)
+    else:
+        count = net.elementwise("neg", net.elementwise("floor_div", net.sub(first, last), step))
+    (length,) = net.integers(net.where(net.elementwise("equal", step, 0), -1, net.relu(count)))
+    expect(length >= 0, "a delta that is not zero", 0)
+    return net.cast(net.add(net.mul(net.counting(length, dtype), step), first), start.dtype)
 
 
 def _diagonals(net: Tracer, x: Tensor) -> Tensor:
     """For each cell of a matrix, how far above the main diagonal it lies."""
     expect(x.rank >= 2, "a tensor of rank 2 or more", x.info)
-    return net.sub(positions(net, x.shape[-1]), positions(net, x.shape[-2], 0, 2))
+    return net.sub(net.counting(x.shape[-1], np.int64), net.counting(x.shape[-2], np.int64, 0, 2))
 
 
 @converts("EyeLike")

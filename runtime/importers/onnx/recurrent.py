@@ -1,4 +1,4 @@
-"""LSTM, GRU and RNN, unrolled over their sequence."""
+"""LSTM, GRU and RNN."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from armlet.importers.onnx.quantized import Coding
 from armlet.importers.onnx.table import converts
 from armlet.ops.dense import Activation
 from armlet.ops.expander import Expander
-from armlet.ops.recurrent import Lstm
+from armlet.ops.recurrent import Lstm, recur
 
 # Each activation's layer, and how many of alpha and beta it takes.
 _ACTIVATIONS = {
@@ -104,19 +104,10 @@ def _recurrent(
     return [net.move_axis(y, 2, 0) if layout else y, *(net.move_axis(state, 0, layout) for state in finals)]
 
 
-def _unrolled(net: Tracer, d: _Direction, bias: Tensor, step: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
-    """`step` takes one step's product with W, and the state. Past its length, a sequence keeps its state."""
-    inputs, hidden, outputs = net.matmul(d.x, net.transpose(d.w, (1, 0)), bias), d.states[0], []
-    order = range(d.x.shape[0])[:: -1 if d.reverse else 1]
-    for t in order:
-        output = step(net.index(inputs, t), hidden)
-        if d.lengths:
-            running = net.expand_dims(net.elementwise("greater", net.cast(d.lengths, np.int64), t), [1])
-            hidden, output = net.where(running, output, hidden), net.where(running, output, 0.0)
-        else:
-            hidden = output
-        outputs.append(output)
-    return [net.stack(outputs[:: order.step]) if outputs else net.full((0, *hidden.shape), 0, hidden.info), hidden]
+def _one_state(net: Tracer, d: _Direction, bias: Tensor, step: Callable[[Tensor, Tensor], Tensor]) -> list[Tensor]:
+    """`step` takes one step's product with W, and the state."""
+    inputs = net.matmul(d.x, net.transpose(d.w, (1, 0)), bias)
+    return recur(net, lambda states, sums: [step(sums, *states)], d.states, inputs, d.lengths, d.reverse)
 
 
 def _activate(net: Tracer, activation: Activation, x: Tensor, clip: float | None) -> Tensor:
@@ -147,7 +138,7 @@ def rnn(
         def step(inputs: Tensor, state: Tensor) -> Tensor:
             return _activate(net, d.activations[0], net.add(inputs, net.matmul(state, weights)), clip)
 
-        return _unrolled(net, d, net.add(d.input_bias, d.recurrent_bias), step)
+        return _one_state(net, d, net.add(d.input_bias, d.recurrent_bias), step)
 
     layers = activation_layers(activations, activation_alpha, activation_beta)
     return _recurrent(net, run, 1, (x, w, r, bias, lengths), [hidden], layers, direction, hidden_size, layout)
@@ -189,7 +180,7 @@ def gru(
             candidate = _activate(net, d.activations[1], net.add(candidate_inputs, recalled), clip)
             return net.add(net.mul(net.sub(1.0, update), candidate), net.mul(update, state))
 
-        return _unrolled(net, d, d.input_bias, step)
+        return _one_state(net, d, d.input_bias, step)
 
     layers = activation_layers(activations, activation_alpha, activation_beta)
     return _recurrent(net, run, 3, (x, w, r, bias, lengths), [hidden], layers, direction, hidden_size, layout)

@@ -11,7 +11,7 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.graph import Tensor
 from armlet.graph.tensor import normalize_axis
-from armlet.importers.onnx.common import Ints, input_or_attribute, matrix, positions, scalar
+from armlet.importers.onnx.common import Ints, input_or_attribute, matrix, scalar
 from armlet.importers.onnx.table import converts
 
 Reduction = Callable[[Tracer, Tensor, Ints, bool], Tensor]
@@ -92,7 +92,7 @@ def _hardmax(net: Tracer, x: Tensor, *, axis: int = -1) -> Tensor:
     if not x.info.size:
         return x
     first = _arg_extreme("max", net, x, axis=axis)
-    return net.cast(net.elementwise("equal", first, positions(net, x.shape[axis], axis, x.rank)), x.dtype)
+    return net.cast(net.elementwise("equal", first, net.counting(x.shape[axis], np.int64, axis, x.rank)), x.dtype)
 
 
 def over_trailing_axes(function: Callable[..., Tensor], net: Tracer, x: Tensor, *, axis: int = 1) -> Tensor:

@@ -98,7 +98,7 @@ def grid_sample(
         if padding_mode == "reflection":
             taps = _reflected(net, taps, extent, bool(align_corners))
         axes.append(_zero_outside(net, taps, extent) if padding_mode == "zeros" else taps)
-    batch = net.constant(positions(net, x.shape[0], 0, x.rank - 1))
+    batch = net.counting(x.shape[0], np.int64, 0, x.rank - 1)
     return net.cast(channels_first(net, functools.reduce(net.add, _terms(net, image, batch, axes))), x.dtype)
 
 
@@ -119,7 +119,7 @@ def _over_bins(
     run = max(math.isqrt(_STEP_ELEMENTS // max(math.prod(shape), 1)), 1)  # samples along each axis in one step
     net.limits.check("layers", -(-rows // run) * -(-columns // run), "the number of steps that sample the largest roi")
     # Looking the indices up refuses those out of range.
-    batch = net.reshape(net.gather(positions(net, image.shape[0]), batch_indices), (shape[0], 1, 1))
+    batch = net.reshape(net.gather(net.counting(image.shape[0], np.int64), batch_indices), (shape[0], 1, 1))
     combine = net.add if function == "sum" else net.maximum
 
     def runs(taps: Callable[[Tensor], Taps], total: int, rank: int) -> Iterator[Taps]:

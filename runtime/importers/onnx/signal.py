@@ -87,7 +87,7 @@ def stft(
     step, samples = scalar(net, frame_step), signal.shape[1]
     length = scalar(net, frame_length) if frame_length else window.info.size if window else samples
     expect(step > 0 and 0 < length <= samples, f"a positive step and a length up to {samples}", (step, length))
-    starts = positions(net, (samples - length) // step + 1, 0, 2) * step
+    starts = net.mul(net.counting((samples - length) // step + 1, np.int64, 0, 2), step)
     frames = net.gather(signal, net.add(starts, positions(net, length)), 1)
     frames = net.mul(frames, net.reshape(window, (length, 1))) if window else frames
     return _transform(net, frames, length, 0, onesided)

@@ -1,17 +1,18 @@
 """Branches, loops and variables. The reader adds the variables that a subgraph uses to its inputs and outputs."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
 from armlet import ops
-from armlet.building.tracer import NeedsData, Tracer
+from armlet.building.tracer import Tracer
 from armlet.errors import expect
-from armlet.graph import Graph, Layer, Tensor
+from armlet.graph import Graph, Layer, Tensor, numbered
+from armlet.graph.sizes import same
 from armlet.graph.tensor import TensorInfo
 from armlet.importers.imported import Imported
 from armlet.importers.tflite.table import converts, integer
-
-_UNROLLED_TRIPS = 1024
-_UNROLLED_LAYERS = 8192
+from armlet.ops.base import Composite
 
 
 def _passed(net: Tracer, graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -35,8 +36,7 @@ def call(net: Tracer, *arguments: Tensor, body: Graph) -> list[Tensor]:
 
 @converts("IF")
 def branch(net: Tracer, condition: Tensor, *arguments: Tensor, then_branch: Graph, else_branch: Graph) -> list[Tensor]:
-    expect(condition.info.size == 1, "a condition with one element", condition.info)
-    return call(net, *arguments, body=then_branch if net.value(condition).item() else else_branch)
+    return net.branch(condition, *(partial(call, net, *arguments, body=body) for body in (then_branch, else_branch)))
 
 
 @converts("STABLEHLO_CASE")
@@ -48,24 +48,10 @@ def case(net: Tracer, index: Tensor, *arguments: Tensor, branches: Sequence[Grap
 
 @converts("WHILE")
 def loop(net: Tracer, *arguments: Tensor, condition: Graph, body: Graph) -> list[Tensor]:
-    """Counted trips are unrolled, so that their counter folds and their weights stay constant. The rest loop."""
     counts = len(arguments), len(body.inputs), len(body.outputs)
     expect(len(set(counts)) == 1, "as many arguments as the body has inputs and outputs", counts)
-    carried, first_layer = _passed(net, body, arguments), len(net.layers)
+    carried = _passed(net, body, arguments)
     (running,) = call(net, *carried, body=condition)
-    for _ in range(_UNROLLED_TRIPS if _holds_no_loop(body) else 0):
-        if running.value is None or running.value.size != 1 or len(net.layers) - first_layer > _UNROLLED_LAYERS:
-            break
-        if not running.value.item():
-            return carried
-        trip = Tracer(net.limits)  # a tracer of its own, to throw away if the trip's shapes depend on data
-        try:
-            results = _passed(trip, body, trip.inline(body, carried))
-            (running,) = call(trip, *results, body=condition)
-        except NeedsData:
-            break
-        net.layers += trip.layers
-        carried = results
     # What the body passes on untouched is captured instead of carried, so that a constant stays one.
     passed = zip(body.inputs.values(), body.outputs.values(), strict=True)
     changing = [position for position, (before, after) in enumerate(passed) if before is not after]
@@ -76,16 +62,58 @@ def loop(net: Tracer, *arguments: Tensor, condition: Graph, body: Graph) -> list
     return carried
 
 
-def _holds_no_loop(graph: Graph) -> bool:
-    """Unrolling loops within loops would multiply their trips."""
-    attributes = (pair for layer in graph.layers for pair in getattr(layer.op, "attributes", {}).items())
-    return not any(isinstance(value, Graph) or key == "branches" for key, value in attributes)
-
-
 def _trip(condition: Graph, body: Graph, order: list[int], carried: int) -> Graph:
     """The body with its variables in this order, then the condition on its results."""
     inputs, outputs, running = list(body.inputs.items()), list(body.outputs.items()), Tensor(TensorInfo(None, bool))
+    read = {*condition.consumers(), *condition.outputs.values()}
+    tested = {
+        name: x
+        for (name, taken), x in zip(condition.inputs.items(), body.outputs.values(), strict=True)
+        if taken in read
+    }
+    condition = replace(condition, inputs={name: condition.inputs[name] for name in tested})
     test = Imported("tflite", "STABLEHLO_COMPOSITE", 1, {"body": condition})
-    layers = [*body.layers, Layer(test, tuple(body.outputs.values()), (running,), "")]
+    layers = [*_with_list_writes(body), Layer(test, tuple(tested.values()), (running,), "")]
     results = {"condition": running} | dict(outputs[position] for position in order[:carried])
     return Graph(dict(inputs[position] for position in order), results, layers)
+
+
+@dataclass(frozen=True)
+class ListWrite(Composite):
+    """Two slices of one tensor with an item between them: an update in place, if the item just fills their gap."""
+
+    literal: Graph
+
+    def expand(self, net: Tracer, *inputs: Tensor) -> list[Tensor]:
+        given, (before, after, join) = dict(zip(self.literal.inputs.values(), inputs, strict=True)), self.literal.layers
+        x, start, size, resumption, rest, item = (given[t] for t in (*before.inputs, *after.inputs[1:], join.inputs[1]))
+        numbers, zeros, whole = (
+            [net.formula(t) or [] for t in (start, size, resumption, rest)],
+            [0] * x.rank,
+            [-1] * x.rank,
+        )
+        if x.rank and item.rank == x.rank and numbers[1] and not any(getattr(join.op, "attributes", {}).values()):
+            at, kinds = numbers[1][0], {(t.dtype, t.quantization) for t in (x, item, join.outputs[0])}
+            wanted = [zeros, [at, *whole[1:]], [at + item.shape[0], *zeros[1:]], whole]
+            if net.may_speculate and len(kinds) == 1 and same(numbers, wanted) and x.shape[1:] == item.shape[1:]:
+                net.speculates = True  # that the item lies within the list
+                return [net.layer(ops.UpdateSlice((0,)), x, item, net.index(size, 0))]
+        return net.inline(self.literal, inputs)
+
+
+def _with_list_writes(body: Graph) -> list[Layer]:
+    """The converter writes an item of a list as the slice before it, the item and the slice after it, joined again."""
+    producers, layers = body.producers(), []
+    for layer in body.layers:
+        ends = [producers.get(x) for x in layer.inputs[::2]] if layer.op.kind == "CONCATENATION" else []
+        slices = [end for end in ends if end and end.op.kind == "SLICE" and len(end.inputs) == 3]
+        if len(layer.inputs) == 3 and len(slices) == 2 and slices[0].inputs[0] is slices[1].inputs[0]:
+            inputs = (layer.inputs[1], *slices[0].inputs, *slices[1].inputs[1:])
+            layer = Layer(
+                ListWrite(Graph(numbered(dict.fromkeys(inputs)), numbered(layer.outputs), [*slices, layer])),
+                tuple(dict.fromkeys(inputs)),
+                layer.outputs,
+                layer.name,
+            )
+        layers.append(layer)
+    return layers

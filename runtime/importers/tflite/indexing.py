@@ -6,6 +6,7 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.sizes import same
 from armlet.graph.tensor import normalize_axis
 from armlet.importers.tflite.movement import as_output
 from armlet.importers.tflite.products import block_matrix
@@ -167,13 +168,6 @@ def dynamic_update_slice(net: Tracer, x: Tensor, update: Tensor, start: Tensor) 
     expect(start.shape == (x.rank,) and start.dtype.kind == "i", f"{x.rank} integers for the start", start.info)
     if not update.info.size:
         return x
-    spread, covered = _stored(net, update), net.constant(True)
-    for axis, (size, extent) in enumerate(zip(update.shape, x.shape, strict=True)):
-        if size < extent:
-            first = net.cast(net.clip(net.along(start, 0, axis), 0, extent - size), np.int32)
-            offsets = net.sub(net.counting(extent), first)
-            cells = net.clip(offsets, 0, size - 1)
-            inside = net.per_channel(net.elementwise("equal", cells, offsets), axis, x.rank)
-            covered = net.elementwise("and", covered, inside)
-            spread = spread if size == 1 else _take(net, spread, cells, axis)
-    return net.where(covered, spread, _stored(net, x))
+    axes = tuple(axis for axis in range(x.rank) if not same(update.shape[axis], x.shape[axis]))
+    starts = [net.minimum(net.relu(net.index(start, axis)), x.shape[axis] - update.shape[axis]) for axis in axes]
+    return net.layer(ops.UpdateSlice(axes), _stored(net, x), _stored(net, update), *starts)

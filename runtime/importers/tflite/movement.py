@@ -10,7 +10,8 @@ from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.quantization import dequantize
-from armlet.graph.tensor import Shape, broadcast_shapes, normalize_axes, normalize_axis
+from armlet.graph.sizes import is_symbolic
+from armlet.graph.tensor import broadcast_shapes, normalize_axes, normalize_axis
 from armlet.importers.tflite.table import (
     LikeInput,
     NamedBy,
@@ -120,26 +121,24 @@ def split_v(net: Tracer, x: Tensor, sizes: Tensor, axis: Tensor) -> list[Tensor]
     return net.split(x, extents, along)
 
 
-def _moving_window(net: Tracer, x: Tensor, starts: Tensor, sizes: Shape) -> Tensor:
-    """A slice that moves from call to call keeps its shape, so one plan serves every position."""
-    cut = [axis for axis, n in enumerate(sizes) if n < x.shape[axis]] or [0]
-    whole = np.array([axis not in cut for axis in range(x.rank)])
-    # An axis that is taken whole must start at 0. Otherwise an index of -1 makes the gather refuse.
-    strayed = net.reduce("max", net.elementwise("and", net.elementwise("not_equal", starts, 0), whole))
-    for axis in cut:
-        cells = net.add(net.along(starts, 0, axis), net.counting(sizes[axis], starts.dtype))
-        x = net.layer(ops.Gather(axis, from_end=False), x, net.where(strayed, -1, cells))
-    return x
-
-
 @converts("SLICE", linear=True)
 def slice_(net: Tracer, x: Tensor, begin: Tensor, size: Tensor) -> Tensor:
     """A size of -1 reaches to the end."""
     sizes = integers(net, size, "the sizes", x.rank)
-    if begin.value is None and x.rank and all(0 < n <= extent for n, extent in zip(sizes, x.shape, strict=True)):
-        return _moving_window(net, x, net.reshape(begin, [x.rank]), sizes)
+    expect(begin.info.size == x.rank and begin.dtype.kind == "i", f"{x.rank} values for the start", begin.info)
+    starts = list(net.formula(begin) or net.integers(begin))
+    moving = [axis for axis, start in enumerate(starts) if is_symbolic(start) and not net.follows_from_extents(start)]
+    if all(0 < sizes[axis] <= x.shape[axis] for axis in moving) and moving:  # the shape stays, wherever it starts
+        shape = tuple(sizes[axis] if axis in moving else n for axis, n in enumerate(x.shape))
+        places = [net.index(net.reshape(begin, [-1]), axis) for axis in moving]
+        x, starts = (
+            net.layer(ops.DynamicSlice(tuple(moving), shape), x, *places),
+            [0 if axis in moving else start for axis, start in enumerate(starts)],
+        )
+    elif moving:
+        starts = net.integers(begin)
     index = []
-    for start, n, extent in zip(integers(net, begin, "the start", x.rank), sizes, x.shape, strict=True):
+    for start, n, extent in zip(starts, sizes, x.shape, strict=True):
         stop = extent if n == -1 else start + n
         expect(0 <= start <= stop <= extent, f"a slice within {x.info}", f"a start of {start} and a size of {n}")
         index.append(slice(start, stop))
@@ -162,8 +161,11 @@ def strided_slice(
     offset: bool = False,
 ) -> Tensor:
     """With `offset`, each end counts from its start."""
-    starts = integers(net, begin, "the start")
-    stops, steps = integers(net, end, "the end", len(starts)), integers(net, strides, "the strides", len(starts))
+    steps = integers(net, strides, "the strides")
+    expect(begin.info.size == end.info.size == len(steps), f"{len(steps)} starts and ends", f"{begin.info}, {end.info}")
+    unbounded = begin_mask | end_mask | ellipsis_mask | new_axis_mask
+    plain = [0 if offset or unbounded >> i & 1 else step for i, step in enumerate(steps)]
+    starts, stops = map(tuple, net.window(begin, end, plain))
     op = ops.StridedSlice(starts, stops, steps, begin_mask, end_mask, shrink_axis_mask, ellipsis_mask, new_axis_mask)
     if not offset:
         return net.layer(op, x)
@@ -279,11 +281,28 @@ def range_(net: Tracer, start: Tensor, limit: Tensor, delta: Tensor) -> Tensor:
     for x in (start, limit, delta):
         expect(x.info.size == 1 and x.dtype == start.dtype and x.dtype.kind in "if", "scalars of one type", x.info)
         expect(not x.quantization, "scalars that are not quantised", x.info)
-    first, last, step = (net.value(x).ravel()[0] for x in (start, limit, delta))
-    with np.errstate(all="ignore"):
-        steps = (last - first) / step if start.dtype.kind == "f" else -((int(first) - int(last)) // (int(step) or 1))
-        heads_there = step and (first == last or (last > first) == (step > 0)) and steps < np.inf
-    expect(heads_there, f"a delta that leads from {first} to {last}", step)
+    first, last, step = (net.reshape(x, ()) for x in (start, limit, delta))
+    if start.dtype.kind == "f":
+        ratio = net.div(net.sub(last, first), step)
+        steps = net.cast(net.elementwise("ceil", ratio), np.int64)
+        heads_there = net.elementwise(
+            "and", net.elementwise("greater_equal", ratio, 0), net.elementwise("less", ratio, np.inf)
+        )
+    else:
+        way, stride = net.sub(net.cast(first, np.int64), net.cast(last, np.int64)), net.cast(step, np.int64)
+        steps = net.elementwise("neg", net.elementwise("floor_div", way, stride))
+        onwards = net.elementwise("less_equal", net.mul(way, net.clip(stride, -1, 1)), 0)
+        heads_there = net.elementwise("and", onwards, net.elementwise("not_equal", stride, 0))
+    (count,) = net.integers(net.where(heads_there, steps, -1))  # only this decides a shape
+    if count < 0:
+        ends = [x.value if x.value is not None else "its bound" for x in (first, last)]
+        expect(
+            False,
+            "a delta that leads from {} to {}".format(*ends),
+            "one that does not" if step.value is None else step.value,
+        )
+    if start.dtype.kind != "f":
+        return net.add(net.mul(net.counting(count, start.dtype), step), first)
     # LiteRT adds the delta again and again, and in floats the rounding shows.
-    increments = net.concat([net.constant([first]), net.broadcast_to(step, [max(math.ceil(steps) - 1, 0)])])
-    return net.along(net.layer(ops.CumSum(), increments), 0, slice(math.ceil(steps)))
+    increments = net.concat([net.reshape(first, [1]), net.broadcast_to(step, [max(count - 1, 0)])])
+    return net.along(net.layer(ops.CumSum(), increments), 0, slice(count))

@@ -7,9 +7,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from armlet import ops
-from armlet.building.tracer import NeedsData, Tracer
+from armlet.building.tracer import Tracer
+from armlet.building.values import NeedsData
 from armlet.errors import UnsupportedError, expect, in_layer, unsupported_operators
 from armlet.graph import Graph, Layer, State, Tensor, numbered
+from armlet.graph.sizes import any_symbols
 from armlet.graph.tensor import TensorInfo
 from armlet.importers.imported import Imported
 from armlet.importers.tflite import CONVERTERS, COPYING
@@ -101,7 +103,8 @@ class Subgraphs:
         ]
         graph = Graph(numbered([*body.inputs, *body.entry_state.values()]), numbered(body.state.values()), body.layers)
         try:
-            self.initial.update(zip(names, map(net.value, net.inline(graph, arguments)), strict=True))
+            with any_symbols():
+                self.initial.update(zip(names, map(net.value, net.inline(graph, arguments)), strict=True))
         except NeedsData:
             raise UnsupportedError("the model's CALL_ONCE subgraph does more than compute constants") from None
 
