@@ -65,7 +65,6 @@ class FileSource(Source):
         self._digests: dict[str, bytes] = self.section("digests", dict)
         self._network_key = Container.key(request.key("network", self._digests))
         self._entry = cache.hold(self._network_key)
-        self._was_read = False
 
     @classmethod
     def of(cls, path: str, request: Request) -> FileSource | None:
@@ -75,8 +74,11 @@ class FileSource(Source):
         elif cache.is_writable():
             log.info("reading %r, since the cache lacks it for this armlet and these limits", path)
             _store_somewhere(path, request)
-            if source := cls._cached(path, request):
-                source._was_read = True
+            if not (source := cls._cached(path, request)) and not _custom_operators():
+                log.warn_once(
+                    f"armlet's cache has no room for {path!r}, so each start will be slow. "
+                    "Free some of its disk, or raise ARMLET_CACHE_SIZE."
+                )
         return source
 
     @classmethod
@@ -98,7 +100,7 @@ class FileSource(Source):
         return cls(summary, path, request, held)
 
     def loaded(self, plan_is_enough: bool) -> None:
-        if self._was_read and self._entry:
+        if self._entry:
             nbytes = os.fstat(self._entry.descriptor).st_size
             if plan_is_enough and nbytes > _ALWAYS_KEPT_BYTES:
                 cache.remove(self._network_key)
@@ -125,7 +127,8 @@ class FileSource(Source):
     def _stored_again(self) -> memoryview | None:
         """The network's entry, if the files are still where they were, and as they were."""
         with suppress(ModelError):
-            if cache.is_writable() and _digests(self._path, self._digests) == self._digests:
+            is_absent = not cache.hold(self._network_key)
+            if is_absent and cache.is_writable() and _digests(self._path, self._digests) == self._digests:
                 _store_somewhere(self._path, self._request)
         data = cache.read(self._network_key)
         if data and len(data) > _LARGE_BYTES:
@@ -178,14 +181,15 @@ def _store(path: str, request: Request) -> None:
     except UnsupportedError:  # a registered operator made a layer class of the user's own
         return
     is_public = files.are_public(path, digests)
-    cache.write(Container.key(request.key("network", digests)), pack(sections, blobs), is_public)
+    if not cache.write(Container.key(request.key("network", digests)), pack(sections, blobs), is_public, needed=False):
+        return
     if digests[""] != before or digests != _digests(path, digests):
         cache.remove(Container.key(request.key("network", digests)))
         raise _changed(path)
     blobs = {}
     parts = {"interface": Interface.of(network), "metadata": network.metadata, "digests": digests}
     sections = {name: encode(part, blobs) for name, part in (parts | {"network": sections["network"]}).items()}
-    cache.write(Container.key(request.key("file", before)), pack(sections, blobs), is_public)
+    cache.write(Container.key(request.key("file", before)), pack(sections, blobs), is_public, needed=False)
 
 
 def _digests(path: str, names: Any) -> dict[str, bytes]:

@@ -72,6 +72,14 @@ def test_a_large_network_is_never_kept(tmp_path, monkeypatch):
         assert cache.usage().nbytes < 1.1 * path.stat().st_size
 
 
+def test_a_model_past_the_bound_runs_and_that_is_said_once(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("ARMLET_CACHE_SIZE", "1M")
+    meaning, x = save(path := tmp_path / "model.onnx"), integers(2, WIDTH)
+    for _ in range(2):
+        assert_array_equal(armlet.load(path, "ref").run(x)["y"], meaning(x))
+    assert ["no room" in record.message for record in caplog.records] == [True]
+
+
 def test_a_cold_load_leaves_the_parser_out_and_says_what_it_did(tmp_path):
     save(path := tmp_path / "model.onnx")
     code = """

@@ -59,7 +59,7 @@ import os, signal, onnx  # with the parser at hand, the model is read in this pr
 from armlet.host import cache
 real, keys = cache.write, []
 def write(key, pieces, *others, needed=True):
-    if not needed:
+    if key.startswith("digest"):
         return False
     keys.append(key)
     doomed = len(keys) > {write}
