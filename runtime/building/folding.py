@@ -14,6 +14,7 @@ from armlet.graph.descriptor import Op, check_input_count
 from armlet.graph.formulas import sizes_in
 from armlet.graph.sizes import same
 from armlet.graph.tensor import TensorInfo
+from armlet.host.paging import set_aside
 from armlet.ops.base import Composite
 from armlet.ops.expander import Expander
 from armlet.options import Limits
@@ -69,7 +70,7 @@ class Folder(Expander):
 
     def _fold(self, layer: Layer) -> list[Tensor]:
         for tensor, value in zip(layer.outputs, evaluate(layer), strict=True):
-            tensor.value = value
+            tensor.value = set_aside(value)
         if isinstance(layer.op, ops.Dequantize):
             layer.outputs[0].dequantized_from = layer.inputs[0]
         elif isinstance(layer.op, ops.Transpose | ops.Reshape) and (stored := layer.inputs[0].dequantized_from):

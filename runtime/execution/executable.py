@@ -20,8 +20,10 @@ from armlet.execution.plan import Arrays, Observer, Plan
 from armlet.graph import Graph, Layer, Tensor
 from armlet.graph.formulas import bound_layer
 from armlet.graph.tensor import Shape, TensorInfo
+from armlet.host import log
 from armlet.host.forking import Locked
-from armlet.host.memory import Arena, contiguous, return_freed_memory
+from armlet.host.memory import contiguous, return_freed_memory
+from armlet.host.spares import SpareArenas
 from armlet.options import Options
 from armlet.planning.conditions import Aspect, Conditions, Example, can_vary
 from armlet.planning.planned import RUNTIME, Pause, PlannedSegment, Progress
@@ -103,7 +105,7 @@ class Executable(Locked):
         self._store, self._scope = store or PlanStore(), scope
         self._segments: WeakValueDictionary[str, Segment] = WeakValueDictionary()
         self._loops: WeakValueDictionary[str, Executable] = WeakValueDictionary()
-        self.arenas: list[Arena] = []
+        self.arenas = SpareArenas()
         """Those that no call is using."""
         infos = {name: x for name, x in inputs.items() if isinstance(x, TensorInfo)}
         live = {i: x if isinstance(x, Tensor) else name for i, (name, x) in enumerate(inputs.items())}
@@ -120,10 +122,7 @@ class Executable(Locked):
         self, arrays: Arrays, into: Arrays | None = None, observer: Observer | None = None
     ) -> tuple[Arrays, list[Bound]]:
         """The outputs, and the plans that led to them. `arrays` gains what those before the last computed."""
-        try:
-            arena = self.arenas.pop()
-        except IndexError:
-            arena = Arena()
+        arena = self.arenas.take()
         segment, path = self._first, []
         try:
             while True:
@@ -147,7 +146,7 @@ class Executable(Locked):
                 assert variant.following is not None
                 segment = variant.following
         finally:
-            self.arenas.append(arena)
+            self.arenas.give(arena)
 
     def planner(self, segment: Segment, example: Example, varied: frozenset[Aspect]) -> Planner:
         with needing_packages("planning a model"):
@@ -184,8 +183,12 @@ class Executable(Locked):
                 segment.variants = [Variant(x) for x in reversed(offers) if x.name not in known] + segment.variants
             usable = [x for x in segment.variants if has_data or not x.conditions.example.data]
             while found := segment.find(arrays, usable):
-                if found[0].plan or self._load(segment, found[0]):
+                if found[0].plan:
                     return found
+                if self._load(segment, found[0]):
+                    log.info("found a stored plan for %s", _described(segment, arrays))
+                    return found
+                log.info("a stored plan's weights have left the cache")
                 usable.remove(found[0])
                 segment.variants = [x for x in segment.variants if x is not found[0]]
         return None
@@ -206,10 +209,20 @@ class Executable(Locked):
             *(x.varied for x in seen), *(x.example.differences(example) for x in seen)
         )
         varied = varied if self._takes_sizes() else frozenset()
+        start = time.perf_counter()
         try:
             variant = self._add(segment, example, varied)
         except NeedsInputs:
             return None
+        log.info(
+            "planned %s %s in %.2f s, since %s",
+            *(
+                "a range of sizes from" if varied else "exactly",
+                _described(segment, arrays),
+                time.perf_counter() - start,
+            ),
+            "no earlier plan serves that" if len(segment.variants) > 1 else "there is no plan for these options yet",
+        )
         # A plan that was made for one size gives way to a general one, which other processes will want too.
         for old in [x for x in segment.variants if varied and x.conditions in seen and not x.conditions.varied]:
             first = old.conditions.example
@@ -291,6 +304,10 @@ class Executable(Locked):
                 return op.run(arrays, trip, limits)
 
         return run
+
+
+def _described(segment: Segment, arrays: Arrays) -> dict[str, Shape]:
+    return {name: arrays[name].shape for name in segment.progress.infos if name in arrays}
 
 
 def _dynamic_workload(layer: Layer, backend: str, options: Options) -> DynamicCall:

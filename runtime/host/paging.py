@@ -61,9 +61,10 @@ _shelf: ContextVar[Shelf | None] = ContextVar("shelf", default=None)
 
 
 @contextmanager
-def shelving() -> Iterator[None]:
-    """Inside the block, weights may be written to the cache's disk."""
+def shelving(source: memoryview) -> Iterator[None]:
+    """Inside the block, weights may be written to the cache's disk. `source` is what the first ones are views of."""
     token = _shelf.set(shelf := Shelf())
+    shelf.mappings += [source.obj] if isinstance(source.obj, mmap.mmap) else []
     try:
         yield
     finally:
@@ -89,13 +90,6 @@ def set_aside(array: np.ndarray) -> np.ndarray:
                 array = shelf.put(array)
     release_pages()
     return array
-
-
-def passing_through(data: memoryview) -> None:
-    """Have `release_pages` cover the mapping that this data lies in, if any."""
-    shelf = _shelf.get()
-    if shelf and isinstance(data.obj, mmap.mmap) and not any(data.obj is known for known in shelf.mappings):
-        shelf.mappings.append(data.obj)
 
 
 def release_pages(after: cache.Buffer | None = None) -> None:

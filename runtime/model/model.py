@@ -20,7 +20,6 @@ from armlet.graph.formulas import bound as bound_size
 from armlet.graph.tensor import Shape, TensorInfo
 from armlet.host.cpus import usable_cpus
 from armlet.host.forking import Locked
-from armlet.host.memory import Arena
 from armlet.model.copies import COPIES
 from armlet.model.inputs import (
     Shapes,
@@ -332,13 +331,10 @@ class Model(Locked):
         if path == self._prepared_for:
             return
         self._prepared_for, names = path, [info.name for info in self._inputs]
-        try:
-            arena = loaded[1].arenas.pop()
-        except IndexError:
-            arena = Arena()
+        arena = loaded[1].arenas.take()
         direct = repeat_call(path[0], arrays, [*names, *self._memory.initial], arena)
         if direct is None:
-            loaded[1].arenas.append(arena)
+            loaded[1].arenas.give(arena)
         stream_direct = None
         if direct and self._memory.initial:
             stream_direct = with_state(direct, names)

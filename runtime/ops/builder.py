@@ -16,6 +16,7 @@ from armlet.graph.descriptor import Op
 from armlet.graph.quantization import quantize
 from armlet.graph.sizes import Size
 from armlet.graph.tensor import Quantization, TensorInfo, normalize_axes, normalize_axis
+from armlet.host.paging import set_aside
 from armlet.ops.base import require_integers
 from armlet.ops.elementwise import Cast, Dequantize, Elementwise, Quantize, Reinterpret
 from armlet.ops.indexing import Gather
@@ -79,7 +80,7 @@ class Builder(Graph):
             raise ModelError(f"expected a constant that makes an array of {dtype or 'numbers'}: {error}") from error
         if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
             array = array.astype(np.float32)
-        return Tensor(TensorInfo(array.shape, array.dtype, quantization), array)
+        return Tensor(TensorInfo(array.shape, array.dtype, quantization), set_aside(array))
 
     def tensor(self, operand: Operand) -> Tensor:
         return operand if isinstance(operand, Tensor) else self.constant(operand)

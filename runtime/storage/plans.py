@@ -8,7 +8,7 @@ import json
 import os
 from collections import ChainMap
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -17,7 +17,7 @@ import numpy as np
 
 from armlet.backend.registry import get_backend
 from armlet.errors import ArmletError, UnsupportedError, malformed
-from armlet.host import cache
+from armlet.host import cache, log, paging
 from armlet.host.memory import aligned_copy
 from armlet.host.sources import build_digest
 from armlet.ops.precompiled import Precompiled
@@ -128,7 +128,10 @@ class StoredPlans(PlanStore):
         return offers
 
     def make(self, key: str, planner: Planner, options: Options, persists: bool) -> Offer:
-        try:
+        with ExitStack() as cleanup:
+            cleanup.callback(self._source.release_pages)
+            if self._use_cache:
+                cleanup.enter_context(paging.shelving((self._source.companion or self._source).data))
             with suppress(ArmletError):  # only the network has to make sense
                 if not self._trusted and any(has_code for _, _, has_code in self._shipped(key, options)):
                     _suggest_trust()
@@ -142,8 +145,6 @@ class StoredPlans(PlanStore):
                             return offer
                     break
             return self._in_memory(segment, options)
-        finally:
-            self._source.release_pages()
 
     def _entries(self, key: str, options: Options) -> Iterator[tuple[str, Container | None]]:
         for number in range(MOST_STORED if self._use_cache else 0):
@@ -194,7 +195,7 @@ class StoredPlans(PlanStore):
 
     def _store(self, key: str, segment: PlannedSegment, options: Options) -> Offer | None:
         # The list only helps plans to share: each names the entries that it needs, and those are named by content.
-        list_key = self._cache_key("list of weights", options)
+        list_key, public = self._cache_key("list of weights", options), self._source.is_public
         listed = json.loads(bytes(cache.read(list_key) or b"[]"))
         # A stored plan must refer to what is on disk now, which may be less than what was mapped earlier.
         shared = {
@@ -207,26 +208,23 @@ class StoredPlans(PlanStore):
         arrays = {name: blob for name, blob in own.items() if name != document}
         if sum(map(len, arrays.values())) >= _SHARE_FROM_BYTES:
             name = name_of(sorted(arrays))
-            if not (container := Container.stored(f"weights {name}", pack({}, arrays))):
+            if not (container := Container.stored(f"weights {name}", pack({}, arrays), public)):
                 return None
             self._weights[name] = shared[name] = container
-            cache.write(list_key, json.dumps(list(shared)).encode())
+            cache.write(list_key, json.dumps(list(shared)).encode(), public)
             own = {document: blobs[document]}
         weights = tuple(name for name, container in shared.items() if not blobs.keys().isdisjoint(container))
         # The first backend's fingerprint is in the key. Others are not even imported unless a layer reached them.
         fingerprints = {name: get_backend(name).fingerprint(options) for name in _asked(segment, options)[1:]}
         needs = encode((segment.conditions, weights, fingerprints), own)
-        entry = Container.stored(key, pack({"needs": needs, "plan": document}, own))
+        entry = Container.stored(key, pack({"needs": needs, "plan": document}, own), public)
         if entry is None:
             return None
         return Offer(entry.identity, segment.conditions, functools.partial(self._load, entry, weights, options))
 
 
-@functools.cache  # once in a process
 def _suggest_trust() -> None:
-    import logging
-
-    logging.getLogger("armlet").warning(
+    log.warn_once(
         "armlet is compiling a .armlet file that already holds code for this machine. "
         "If you trust whoever made the file, load it with trusted=True or --trusted to run that code."
     )

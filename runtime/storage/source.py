@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Protocol
 from armlet.errors import UnsupportedError, expect, malformed
 from armlet.graph import Graph
 from armlet.graph.interface import Interface
-from armlet.host import paging
 from armlet.host.held import Held
 from armlet.storage.codec import decode, encode
 from armlet.storage.container import Container, pack
@@ -67,8 +66,6 @@ class Source:
             expect(agrees, "a network with the inputs and outputs that the file declares", "others")
             network.metadata = self.metadata
             self._network = network
-        if self.container:
-            paging.passing_through((self.container.companion or self.container).data)
         return network
 
     def _stored_network(self) -> Graph:

@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import armlet
 from armlet import ops
+from armlet.host import log
 from armlet.storage import codec, plans
 from armlet.storage.container import Container, pack
 from tests.support import Bundle, dense, golden_network, integers, is_mapped, onnx_dense, python, switch
@@ -98,7 +99,7 @@ def test_examples_bring_the_plans_that_depend_on_data(toy, tmp_path):
 
 def test_stored_code_is_not_used_unless_trusted_and_that_is_said_once(toy, shipped, caplog):
     path, check = shipped
-    plans._suggest_trust.cache_clear()
+    log.warn_once.cache_clear()
     check(armlet.load(path, "ref"))
     check(armlet.load(path, "toy", target="big", cache=False))
     assert not caplog.messages  # trust would have saved neither anything
@@ -112,7 +113,7 @@ def test_stored_code_is_not_used_unless_trusted_and_that_is_said_once(toy, shipp
 
 def test_nothing_is_said_once_the_cache_has_the_plan(toy, shipped, caplog):
     armlet.load(shipped[0], "toy")
-    plans._suggest_trust.cache_clear()
+    log.warn_once.cache_clear()
     caplog.clear()
     armlet.load(shipped[0], "toy")
     assert (len(toy.compiled), caplog.messages) == (1, [])

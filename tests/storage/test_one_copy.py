@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 import time
 
 import numpy as np
@@ -89,7 +90,7 @@ armlet.load(sys.argv[1], "ref")
 print("onnx" in sys.modules)
 """
     cold, warm = ([line.split()[0] for line in python(code, path).splitlines()] for _ in range(2))
-    assert (cold, warm) == (["reading", "False"], ["found", "False"])
+    assert (cold, warm) == (["reading", "planned", "False"], ["found", "found", "False"])
 
 
 def test_a_file_is_hashed_again_only_once_it_changes(tmp_path, monkeypatch):
@@ -109,6 +110,20 @@ def test_a_file_is_hashed_again_only_once_it_changes(tmp_path, monkeypatch):
     assert digest() == cache.digest(second)
 
 
+@pytest.mark.parametrize("public", [True, False])
+def test_entries_are_as_secret_as_their_model(tmp_path, cache_folder, monkeypatch, public):
+    save(path := tmp_path / "model.onnx")
+    path.chmod(0o600)
+    assert not files.are_public(str(path), [""])
+    monkeypatch.setattr(files, "are_public", lambda *_: public)
+    before = os.umask(0o22)
+    try:
+        armlet.load(path, "ref")
+    finally:
+        os.umask(before)
+    assert {entry.stat().st_mode & 0o777 for entry in cache_folder.iterdir()} == {0o644 if public else 0o600}
+
+
 def test_lifting_changes_nothing_but_the_large_weights():
     weights = {"a": integers(300, 300), "b": integers(3), "c": integers(200, 200, seed=1)}
     model = onnx_model([helper.make_node("Sum", list(weights), ["y"])], {}, {"y": None}, weights)
@@ -126,8 +141,24 @@ def test_arrays_are_set_aside_in_their_own_layout_and_only_on_request(cache_fold
     monkeypatch.setattr(paging, "_FILE_BYTES", 1 << 20)
     arrays = [integers(50, 60, 70, seed=seed).transpose(order) for seed, order in enumerate([(0, 1, 2), (2, 0, 1)])]
     assert paging.set_aside(arrays[0]) is arrays[0]
-    with paging.shelving():
+    with paging.shelving(memoryview(b"")):
         stored = [paging.set_aside(x) for x in arrays]
     assert [x.strides for x in stored] == [x.strides for x in arrays]
     assert all(map(is_mapped, stored)) and all(map(np.array_equal, stored, arrays))
     assert not list(cache_folder.iterdir())
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_planning_holds_few_weights_at_a_time(tmp_path):
+    nodes = [helper.make_node("MatMul", [f"t{i}", f"w{i}"], [f"t{i + 1}"]) for i in range(24)]
+    weights = {f"w{i}": integers(1024, 1024, seed=i) for i in range(24)}
+    onnx.save(onnx_model(nodes, {"t0": (1, 1024)}, {"t24": (1, 1024)}, weights), path := tmp_path / "model.onnx")
+    code = """
+import sys, numpy, armlet
+def peak():
+    return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10
+before = peak()
+armlet.load(sys.argv[1], "neon")
+print(peak() - before)
+"""
+    assert int(python(code, path)) < 0.8 * path.stat().st_size

@@ -13,9 +13,9 @@ from armlet.backends.neon.compiler.nests import LoopNest, outline
 from armlet.backends.neon.kernels.base import Unit
 from armlet.backends.neon.program import Code
 from armlet.errors import needing_packages
-from armlet.host import cache, helpers, log
+from armlet.host import cache, helpers, log, paging
 from armlet.host.cpus import usable_cpus
-from armlet.host.memory import available_bytes
+from armlet.host.memory import available_bytes, return_freed_memory
 from armlet.host.sources import source_digest
 from armlet.host.stopping import check_stop
 
@@ -121,6 +121,8 @@ class _Work:
 
 def _compile(units: list[Unit], finish: Finish, deliver: Callable[[Unit, Any], None]) -> None:
     work = _Work(units, finish, deliver)
+    paging.release_pages()
+    return_freed_memory()  # the compiler needs it
     with log.progress("Compiling kernels", len(units)) as report:
         if not helpers.are_possible():
             return _compile_here(work, report)

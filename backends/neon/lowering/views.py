@@ -14,6 +14,7 @@ from armlet.backends.neon.program import ARENA
 from armlet.graph.sizes import Cells, at_most, hint, is_symbolic, same, settled
 from armlet.graph.tensor import Shape
 from armlet.host.memory import contiguous
+from armlet.host.paging import set_aside
 
 
 @dataclass(eq=False)
@@ -53,7 +54,7 @@ class View(NamedTuple):
         """A constant. Axes that only repeat are stored once."""
         array = np.asarray(array)
         distinct = array[(*(slice(None) if stride else slice(1) for stride in array.strides), ...)]
-        data = contiguous(distinct)
+        data = set_aside(contiguous(distinct))
         view = cls(Buffer(data.nbytes, value=data), data.dtype, data.shape, dense_strides(data.shape))
         return view.broadcast_to(array.shape)
 
