@@ -79,7 +79,8 @@ def _masked(
         )
         bias = net.add(bias, penalty) if bias else penalty
     if causal and bias and may_hide_all:  # ONNX Runtime leaves later keys a finite score, so that no row is all NaN
-        own = net.add(net.per_channel(net.counting(length, np.int64), 0, 2), offset)
+        first = net.sub(*(extent_of(net, x, 2, np.dtype(np.int64)) for x in (keys, key)))
+        own = net.add(net.counting(length, np.int64, 0, 2), first)
         earlier = net.elementwise("less_equal", net.counting(keys.shape[2], np.int64), own)
         bias, causal = net.where(earlier, bias, float(np.finfo(np.float32).min)), False
     op = ops.Attention(_scale(scale, query), after=0 if causal else None, offset=offset)

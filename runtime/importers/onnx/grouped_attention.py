@@ -82,10 +82,10 @@ def group_query_attention(
         query, key = (rotated(net, x, angles[0], angles[1], rotary_interleaved) for x in (query, key))
     key, value = as_cached(net, key), as_cached(net, value)
     offset, appended = past_key.shape[2] if past_key else 0, False
-    if past_key and past_value and offset:
+    if past_key and past_value:
         # A total that is only known to the running model is taken to be that of a cache that grows.
-        total = offset + count if total_length.value is None else net.integers(total_length)[0]
-        appended = batch == 1 and total == offset + count
+        total = net.integers(total_length)[0] if net.knows(total_length) else offset + count
+        appended = offset == 0 or (batch == 1 and total == offset + count)
         if appended:
             key, value = net.concat([past_key, key], 2), net.concat([past_value, value], 2)
         else:

@@ -4,7 +4,19 @@ import numpy as np
 import pytest
 
 import armlet
-from tests.importers.onnx.models import Fed, assert_agrees, f32, i64, model, node, normal, run, run_peer, single
+from tests.importers.onnx.models import (
+    Fed,
+    assert_agrees,
+    declare,
+    f32,
+    i64,
+    model,
+    node,
+    normal,
+    run,
+    run_peer,
+    single,
+)
 
 both_backends = pytest.mark.parametrize("backend", ["ref", "neon"])
 
@@ -58,6 +70,24 @@ def test_new_keys_go_where_each_items_length_says(lengths, total, backend):
 def test_a_length_that_does_not_fit_the_cache_is_an_error(length, message, backend):
     with pytest.raises(armlet.InputError, match=message):
         run(*grouped(1, 9, [length]), backend)
+
+
+@pytest.mark.parametrize("room", [0, 30], ids=["growing", "fixed"])
+def test_a_few_plans_serve_every_token(room, caplog):
+    proto, feeds = grouped(1, 9, [10], do_rotary=1)
+    del proto.graph.initializer[0]  # the total length becomes an input
+    proto.graph.input.append(declare("x6", np.int32, ()))
+    for past in proto.graph.input[3:5]:
+        past.type.tensor_type.shape.dim[2].dim_param = "past"
+    loaded = armlet.load(proto.SerializeToString(), cache=False)
+    with caplog.at_level("INFO", "armlet"):
+        for length in range(3, 20):
+            feeds |= {name: normal(1, 2, room or length, 16, seed=seed) for seed, name in enumerate(("x3", "x4"))}
+            feeds |= {"x5": np.int32([length]), "x6": np.array(length + 1, np.int32)}
+            got, wanted = loaded.run(feeds), run_peer(proto, feeds)
+            np.testing.assert_allclose(got["y0"], wanted[0], atol=1e-5)
+            assert got["y1"].shape == wanted[1].shape
+    assert 1 <= sum(message.startswith("planned") for message in caplog.messages) <= 3
 
 
 def test_a_cache_of_float16_is_read_as_it_is():
