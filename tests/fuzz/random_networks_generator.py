@@ -18,6 +18,9 @@ LARGEST_TENSOR = 40_000
 class Generator:
     """Blocks map a feature map to the next. Every tensor has values of about unit size, whatever its format."""
 
+    openness = ("fixed",) * 4 + ("batch", "size")
+    more_float_blocks = ()
+
     def __init__(self, seed):
         self.rng = np.random.default_rng(seed)
         self.net = Network()
@@ -137,13 +140,14 @@ class Generator:
         return self.between(1, (40, 14, 6)[self.spatial - 1])
 
     def _build(self):
-        openness = self.pick(("fixed",) * 4 + ("batch", "size"))
-        batch = None if openness == "batch" else self.pick((1, 1, 1, 2, 3))
-        extents = [None if openness == "size" and self.chance(0.8) else self._extent() for _ in self.spatial_axes]
+        openness = self.pick(self.openness)
+        batch = None if "batch" in openness else self.pick((1, 1, 1, 2, 3))
+        extents = [None if "size" in openness and self.chance(0.8) else self._extent() for _ in self.spatial_axes]
         x = self.input(self.arranged(batch, extents, self.channel_count()))
         if self.chance(0.2):
             self.peers.append(self.input(self.arranged(batch, extents, self.channels(x))))
         blocks = SAME_SIZE_BLOCKS + RESHAPING_BLOCKS + (FLOAT_BLOCKS if self.is_float else ())
+        blocks += self.more_float_blocks if self.format == "float32" else ()
         blocks += INEXACT_BLOCKS if self.format != "qdq" else ()
         length = self.between(2, 4 if self.format == "float16" else 8)
         while len(self.blocks) < length and math.prod(8 if n < 0 else n for n in x.shape) < LARGEST_TENSOR:
@@ -182,10 +186,13 @@ class Generator:
             shape = [
                 n if n >= 0 else self._extent() if axis else self.between(1, 4) for axis, n in enumerate(first.shape)
             ]
-            feed = {}
-            for name, x in self.net.inputs.items():
-                values = self.rng.normal(0, 1.5 if x.quantization else 1, shape)
-                if self.is_float and self.chance(0.1):
-                    values.flat[self.rng.integers(values.size)] = np.nan
-                feed[name] = quantize(values, x.info) if x.quantization else values.astype(x.dtype)
-            yield feed
+            yield self.feed(shape)
+
+    def feed(self, shape):
+        feed = {}
+        for name, x in self.net.inputs.items():
+            values = self.rng.normal(0, 1.5 if x.quantization else 1, shape)
+            if self.is_float and self.chance(0.1) and values.size:
+                values.flat[self.rng.integers(values.size)] = np.nan
+            feed[name] = quantize(values, x.info) if x.quantization else values.astype(x.dtype)
+        return feed

@@ -22,7 +22,7 @@ LOOP = """<ir_version: 9, opset_import: ["": 17]>
 def test_a_loops_body_is_planned_once_for_each_size_and_cached(toy):
     data = onnx.parser.parse_model(LOOP).SerializeToString()
     for _ in ("cold", "warm"):
-        model = armlet.load(data, ["toy", "ref"])
+        model = armlet.load(data, ["toy", "ref"], cache=True)
         toy.compiled.clear()
         for rows, trips in [(1, 0), (1, 3), (1, 50), (2, 4), (3, 4)]:
             x = integers(rows, 2)
