@@ -9,7 +9,17 @@ from armlet.backends.ref.table import from_real, implements, to_real
 from armlet.errors import InputError
 from armlet.graph import Layer
 from armlet.graph.quantization import centered, multiplier, rescale
-from armlet.ops.indexing import Coordinates, DynamicSlice, Gather, GatherND, Resample, ScatterND, UpdateSlice
+from armlet.ops.indexing import (
+    Append,
+    Coordinates,
+    DynamicSlice,
+    Gather,
+    GatherND,
+    Overwrite,
+    Resample,
+    ScatterND,
+    UpdateSlice,
+)
 from armlet.ops.resize import ResizeTaps
 
 
@@ -80,6 +90,17 @@ def update_slice(op: UpdateSlice, layer: Layer, x: np.ndarray, update: np.ndarra
     result = x.copy()
     _window(result, op.axes, update.shape, starts)[...] = update
     return result
+
+
+@implements(Append)
+def append(op: Append, layer: Layer, state: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    return np.concatenate([state, rows])
+
+
+@implements(Overwrite)
+def overwrite(op: Overwrite, layer: Layer, x: np.ndarray, update: np.ndarray, *starts: np.ndarray) -> list[np.ndarray]:
+    lost, place = _window(x, op.axes, update.shape, starts).copy(), np.array([start.item() for start in starts])
+    return [update_slice(UpdateSlice(op.axes), layer, x, update, *starts), lost, place]
 
 
 @implements(Coordinates)

@@ -98,11 +98,15 @@ class Executable(Locked):
         options: Options,
         store: PlanStore | None = None,
         scope: tuple[str, ...] = (),
+        name: str = "",
     ) -> None:
-        """An input that is given as a tensor is that constant. `scope` names the loop bodies that this lies in."""
+        """An input that is given as a tensor is that constant. `scope` names the loop bodies that this lies in.
+
+        `name` tells apart the networks that share a store.
+        """
         super().__init__()
         self.network, self.inputs, self.options = network, inputs, options
-        self._store, self._scope = store or PlanStore(), scope
+        self._store, self._scope, self._name = store or PlanStore(), scope, name
         self._segments: WeakValueDictionary[str, Segment] = WeakValueDictionary()
         self._loops: WeakValueDictionary[str, Executable] = WeakValueDictionary()
         self.arenas = SpareArenas()
@@ -159,7 +163,7 @@ class Executable(Locked):
         return all(get_backend(name).takes_sizes(options) for name in options.backends)
 
     def _segment(self, name: str, progress: Progress, persists: bool) -> Segment:
-        key = name_of((self._scope, name))
+        key = name_of((self._name, self._scope, name))
         return self._segments.setdefault(key, Segment(key, progress, persists))
 
     def _cautious(self, segment: Segment) -> Segment:
@@ -288,7 +292,9 @@ class Executable(Locked):
             for i, (name, x) in enumerate(zip(op.body.inputs, layer.inputs[1:], strict=True))
         }
         scope = (*self._scope, body_name)
-        body = self._loops.setdefault(body_name, Executable(lambda: op.body, inputs, self.options, self._store, scope))
+        body = self._loops.setdefault(
+            body_name, Executable(lambda: op.body, inputs, self.options, self._store, scope, self._name)
+        )
 
         def trip(arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
             for array, x in zip(arguments, inputs.values(), strict=True):

@@ -1,5 +1,6 @@
 """Running a graph whose backends are settled."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
@@ -11,6 +12,7 @@ from armlet.backend.profiling import Event
 from armlet.backend.registry import get_backend
 from armlet.backend.workload import DirectCall, QueueDescriptor, TensorHandle, WorkingMemory, Workload
 from armlet.errors import InputError, in_layer
+from armlet.execution.in_place import UNWRITTEN, undo, with_room
 from armlet.graph import Layer, Tensor
 from armlet.graph.formulas import bound, bound_layer, evaluator
 from armlet.graph.tensor import Shape
@@ -75,6 +77,8 @@ class Plan:
                 (0, *(layer.op.arena_bytes for layer in layers if hasattr(layer.op, "arena_bytes"))),
             )
         )
+        self._places = [x.place for x in planned.in_place.values() if x.place]
+        self._records = [*self._places, *(x.lost for x in planned.in_place.values() if x.lost)]
         self._idle: list[WorkingMemory] = []
 
     def output_shapes(self, sizes: Sequence[int]) -> dict[str, Shape]:
@@ -98,7 +102,7 @@ class Plan:
 
     def direct_call(self, sizes: Sequence[int], arena: Arena) -> DirectCall | None:
         """A shortcut for calls of exactly these sizes, if the plan is one workload that has one. It keeps the arena."""
-        if len(self.workloads) != 1:
+        if len(self.workloads) != 1 or self.planned.in_place:
             return None
         descriptor, owners, outputs = self.workloads[0].descriptor, self._owners, self._outputs
         names = {handle: name for name, handle in self.inputs.items()}
@@ -135,10 +139,12 @@ class Plan:
         check_stop()
         shapes, places, own_bytes, compiled_bytes = self._measure(sizes)
         self._checked_bytes(own_bytes, compiled_bytes)
-        outputs, empty = {}, np.empty
+        outputs, empty, in_place = {}, np.empty, self.planned.in_place
         for (name, handle), shape in zip(self._outputs.items(), shapes, strict=True):
             dtype, array = handle.info.dtype, into.get(name) if into else None
-            if array is not None and (array.shape, array.dtype) != (shape, dtype):
+            if name in in_place:
+                array = with_room(inputs[name], shape, math.prod(shape) * dtype.itemsize)
+            elif array is not None and (array.shape, array.dtype) != (shape, dtype):
                 wanted = handle.info.replace(shape=shape)
                 raise InputError(
                     f"output {name!r}: expected an array of {wanted}, got {array.dtype}{list(array.shape)}"
@@ -155,13 +161,21 @@ class Plan:
             block, _ = memory.arena.reserve(self._depth, own_bytes[0])
             for handle, (shape, offset) in zip(self._passed, places, strict=True):
                 arrays[handle] = np.ndarray(shape, handle.info.dtype, block, offset)
-        self._execute(memory, observer)
+        for place in self._places:
+            outputs[place][...] = UNWRITTEN
+        try:
+            self._execute(memory, observer)
+        except BaseException:
+            undo(in_place, outputs)
+            raise
         if len(self._owners) < len(outputs):  # an input, a constant or a second name still gets an array of its own
             for name, handle in self._outputs.items():
                 if self._owners.get(handle) != name:
                     outputs[name][...] = memory[handle]
         memory.arrays, memory.arena = {}, spare
         self._idle.append(memory)
+        for name in self._records:
+            del outputs[name]
         return outputs
 
     def _execute(self, memory: WorkingMemory, observer: Observer | None) -> None:

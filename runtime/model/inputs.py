@@ -40,7 +40,7 @@ def accept_inputs(given: Any, infos: Sequence[TensorInfo], limits: Limits) -> Ar
 def check_named_axes(arrays: Arrays, infos: Sequence[TensorInfo]) -> None:
     """Refuse open axes that have one name and different sizes."""
     first: dict[str, tuple[str, int]] = {}
-    for info in infos:
+    for info in (x for x in infos if x.name in arrays):
         for axis, size in zip(info.signature, arrays[info.name].shape, strict=False):
             if isinstance(axis, str):
                 name, wanted = first.setdefault(axis, (info.name, size))

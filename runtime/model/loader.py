@@ -1,7 +1,7 @@
 """From a path, bytes or a `Network` to a `Model`."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from armlet.backend.registry import canonical_name
 from armlet.errors import OptionError, within_memory
@@ -10,6 +10,7 @@ from armlet.host import cache as compile_cache
 from armlet.host import files
 from armlet.model.inputs import Shapes
 from armlet.model.model import Model
+from armlet.model.ports import Choice
 from armlet.options import Limits, Options, QueueOptions
 from armlet.storage import formats
 from armlet.storage.container import Container
@@ -25,6 +26,8 @@ def load(
     threads: int | None = None,
     *,
     shapes: Shapes | None = None,
+    outputs: Iterable[str] | None = None,
+    carry: Mapping[str, str] | None = None,
     target: str | None = None,
     optimize: bool = True,
     limits: Limits | None = None,
@@ -37,8 +40,9 @@ def load(
     """Load a .tflite, .onnx or .armlet file, the bytes of a TFLite or ONNX model, or a `Network`.
 
     `backends` is an order of preference, and no other backend is used. `shapes` replaces the declared shapes of the
-    inputs that it names. `cache` says whether the network and its plans go to the compile cache; by default, only a
-    file's do. `trusted=True` runs the machine code in a .armlet file, instead of compiling its network again.
+    inputs that it names. `outputs` names those to compute. `carry` keeps each output that it names inside, as the
+    next call's value of an input. `cache` says whether the network and its plans go to the compile cache; by default,
+    only a file's do. `trusted=True` runs the machine code in a .armlet file, instead of compiling its network again.
     `queue_size` and `workers` are for `Model.submit`.
     """
     options = Options(backend_order(backends), threads, target, optimize, limits=limits or Limits())
@@ -48,8 +52,8 @@ def load(
     cache = may_cache(source, cache)
     with within_memory():
         opened = open_source(source, options, signature, cache, trusted)
-        model = Model(opened, options, shapes, cache, queue)
-    opened.loaded(model.has_every_plan and not shapes)
+        model = Model(opened, options, shapes, cache, queue, choice=Choice.of(outputs, carry))
+    opened.loaded(model.has_every_plan and not shapes and outputs is None)
     return model
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -23,13 +23,13 @@ from armlet.host.forking import Locked
 from armlet.model.copies import COPIES
 from armlet.model.inputs import (
     Shapes,
-    accept_inputs,
     accept_outputs,
     can_write_in_place,
     check_named_axes,
     deliver,
     resized,
 )
+from armlet.model.ports import Choice, Ports
 from armlet.model.shortcut import ModelMemory, repeat_call, with_state
 from armlet.options import Options, QueueOptions
 from armlet.storage.plans import PlanStore, StoredPlans
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from armlet.model.scheduler import Future, Scheduler
     from armlet.passes.journal import Entry, Journal
 
-_STATE = "\0state "
 _COPY_OUTPUTS_UP_TO_BYTES = 1 << 15  # copying this much is quicker than pointing kernels at the caller's arrays
 _NO_LOCK = nullcontext()
 
@@ -55,6 +54,7 @@ class Model(Locked):
         use_cache: bool = True,
         queue: QueueOptions | None = None,
         store: PlanStore | None = None,
+        choice: Choice | None = None,
     ) -> None:
         super().__init__()
         source = source if isinstance(source, Source) else Source(source)
@@ -64,16 +64,15 @@ class Model(Locked):
         """The same in every copy that was unpickled from this model."""
         self._inputs = resized(interface.inputs, shapes)
         self.inputs: list[TensorInfo] = list(self._inputs)
-        self.outputs: list[TensorInfo] = [x.replace(shape=None) if shapes else x for x in interface.outputs]
+        self._ports = ports = Ports(interface, self._inputs, choice or Choice())
+        self.outputs: list[TensorInfo] = [x.replace(shape=None) if shapes else x for x in ports.outputs]
         self._shapes = {x.name: x.signature if x.ranked else None for x in self._inputs if x.name in (shapes or ())}
         self._use_cache = use_cache
         self._queue = queue or QueueOptions()
         self._names_bind = interface.binding_names and any(x.is_open for x in self._inputs)
-        states = {_STATE + info.name: info.replace(shape=None) for info in interface.states}  # updates may resize them
-        self._memory = ModelMemory(dict(zip(states, interface.initial_state, strict=True)))
-        infos = {info.name: info for info in self._inputs} | states
+        self._memory = ModelMemory(ports.initial)
         store = store or (StoredPlans(source.container, use_cache, source.trusted) if source.container else PlanStore())
-        executable = Executable(partial(_stateless, source), infos, options, store)
+        executable = Executable(partial(ports.stateless, source), ports.infos, options, store, name=repr(ports.choice))
         self._loaded: tuple[Source, Executable] | None = source, executable
         self._scheduler: Scheduler | None = None
         self._direct: DirectCall | None = None
@@ -82,7 +81,7 @@ class Model(Locked):
         self._path: list[Bound] = []
         self._prepared_for: list[Bound] = []
         if not any(info.is_open for info in self._inputs):  # files often leave the outputs' shapes out
-            planned = self.output_shapes({info.name: info.shape for info in self._inputs}) or {}
+            planned = self.output_shapes({info.name: info.shape for info in ports.required}) or {}
             self.outputs = [
                 x
                 if x.name not in planned or (x.ranked and x.shape == planned[x.name])
@@ -129,7 +128,7 @@ class Model(Locked):
                 spare = 1 if self._memory.initial else max(usable_cpus() // self.options.thread_count, 1)
                 self._scheduler = Scheduler(self._queue.size, self._queue.workers or spare)
         try:
-            arrays = {name: x.copy() for name, x in accept_inputs(inputs, self._inputs, self.options.limits).items()}
+            arrays = {name: x.copy() for name, x in self._ports.accept(inputs, self.options.limits).items()}
         except ArmletError as error:
             failed = Future()
             failed.set_exception(error.with_traceback(None))
@@ -139,10 +138,15 @@ class Model(Locked):
     def with_shapes(self, shapes: Shapes) -> Model:
         """A new model with other input shapes, in the initial state. The file is not read again."""
         resized(self._inputs, shapes)  # refuses what is not a dict of shapes
+        return self._another({**self._shapes, **(shapes or {})}, self._ports.choice)
+
+    def with_outputs(self, outputs: Iterable[str]) -> Model:
+        """A new model that computes only these of the file's outputs, in the initial state."""
+        return self._another(self._shapes, Choice.of(outputs, dict(self._ports.choice.carry)))
+
+    def _another(self, shapes: Shapes, choice: Choice) -> Model:
         with within_memory():
-            return Model(
-                self._open()[0], self.options, {**self._shapes, **(shapes or {})}, self._use_cache, self._queue
-            )
+            return Model(self._open()[0], self.options, shapes, self._use_cache, self._queue, choice=choice)
 
     def create_working_memory(self) -> ModelMemory:
         """A handle for one stream of calls, which starts from the initial state."""
@@ -153,14 +157,13 @@ class Model(Locked):
 
     def get_state(self) -> Arrays:
         """The present value of each state, by name. The arrays must not be written."""
-        return {name.removeprefix(_STATE): x for name, x in self._memory.state.items()}
+        with self._memory.lock:
+            return self._ports.exported(self._memory.state)
 
     def set_state(self, values: Arrays) -> None:
         """Take over the values of those states that this model has, from another model's `get_state`."""
         with self._memory.lock:
-            self._memory.state = {
-                name: values.get(name.removeprefix(_STATE), x) for name, x in self._memory.state.items()
-            }
+            self._memory.state = self._memory.state | self._ports.imported(values, self.options.limits)
 
     def close(self) -> None:
         """Finish the queued calls, and release the weights and working memory."""
@@ -186,8 +189,8 @@ class Model(Locked):
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        settings = self.options, self._shapes, self._use_cache, self._queue
-        return _unpickled, (self._identity, self._open()[0].parcel, *settings, self._memory.state)
+        settings = self.options, self._shapes, self._use_cache, self._queue, self._ports.choice
+        return _unpickled, (self._identity, self._open()[0].parcel, *settings, self.get_state())
 
     def _twin(self, state: Arrays) -> Model | None:
         """A model with the same plans, and a state and a queue of its own. None if this one is closed."""
@@ -197,8 +200,9 @@ class Model(Locked):
         Locked.__init__(twin)
         twin.inputs, twin.outputs = list(self.inputs), list(self.outputs)
         twin._scheduler = twin._direct = twin._stream_direct = None
+        twin._prepared_for = []
         twin._memory = ModelMemory(dict(self._memory.initial))
-        twin._memory.state = state
+        twin.set_state(state)
         return twin if twin._loaded else None
 
     def profile(self, inputs: Any, memory: ModelMemory | None = None) -> list[Event]:
@@ -268,8 +272,11 @@ class Model(Locked):
 
     def output_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape] | None:
         """Plan for inputs of these shapes, and give those of the outputs, unless they depend on data."""
+        state = self._memory.state
+        if any(x is None for x in state.values()):
+            return None
         with within_memory():
-            bound = self._open()[1].prepare({**shapes, **{name: x.shape for name, x in self._memory.state.items()}})
+            bound = self._open()[1].prepare({**shapes, **{name: x.shape for name, x in state.items()}})
         self._path = [bound] if bound else []
         if bound:
             bound.plan.arena_bytes(bound.sizes)  # which checks the limit
@@ -299,28 +306,30 @@ class Model(Locked):
             return results
         arrays: Arrays = {}
         try:
-            arrays = accept_inputs(inputs, self._inputs, self.options.limits)
+            arrays = self._ports.accept(inputs, self.options.limits)
             if self._names_bind:
                 check_named_axes(arrays, self._inputs)
             supplied = {} if outputs is None else accept_outputs(outputs, self.outputs)
             into = {name: x for name, x in supplied.items() if can_write_in_place(x, arrays.values())}
             with stream.lock if stream.initial else _NO_LOCK:
-                arrays |= stream.state
-                results, path = (executable or self._open()[1]).run(arrays, into, observer)
+                if stream.initial:  # a wrong array must be found before the state is updated in place
+                    into = {name: _like(x) for name, x in supplied.items() if name not in into} | into
+                feed = self._ports.with_state(arrays, stream.state)
+                results, path = (executable or self._open()[1]).run(feed, into, observer)
                 if supplied:
                     deliver(results, supplied)
                 if stream.initial:
-                    stream.state = {name: results.pop(name) for name in stream.initial}
+                    stream.state = self._ports.next_state(results)
         except MemoryError as error:
             raise out_of_memory(error) from error
         except ModelError as error:
             if arrays:
                 check_named_axes(arrays, self._inputs)  # the likelier cause
-                if sizes := {info.name: arrays[info.name].shape for info in self._inputs if info.is_open}:
+                if sizes := {x.name: arrays[x.name].shape for x in self._inputs if x.is_open and x.name in arrays}:
                     error.args = (f"{error}; the model may not take inputs of the shapes {sizes}",)
             raise
         if executable is None:
-            self._remember(path, arrays)
+            self._remember(path, feed)
         return results
 
     def _remember(self, path: list[Bound], arrays: Arrays) -> None:
@@ -330,7 +339,7 @@ class Model(Locked):
             return
         if path == self._prepared_for:
             return
-        self._prepared_for, names = path, [info.name for info in self._inputs]
+        self._prepared_for, names = path, [info.name for info in self._ports.required]
         arena = loaded[1].arenas.take()
         direct = repeat_call(path[0], arrays, [*names, *self._memory.initial], arena)
         if direct is None:
@@ -352,29 +361,29 @@ class Model(Locked):
 
 
 def _unpickled(
-    name: str, parcel: Sendable, options: Options, shapes: Shapes, use_cache: bool, queue: QueueOptions, state: Arrays
+    name: str,
+    parcel: Sendable,
+    options: Options,
+    shapes: Shapes,
+    use_cache: bool,
+    queue: QueueOptions,
+    choice: Choice,
+    state: Arrays,
 ) -> Model:
     known = COPIES.find(name)
     twin = known and known._twin(state)
     if twin is None:
         with within_memory():
-            known = Model(parcel.opened(use_cache), options, shapes, use_cache, queue)
+            known = Model(parcel.opened(use_cache), options, shapes, use_cache, queue, choice=choice)
         known._identity = name
         COPIES.keep(name, known)
         twin = known._twin(state)
     return twin
 
 
+def _like(x: np.ndarray) -> np.ndarray:
+    return np.empty(x.shape, x.dtype.newbyteorder("="))
+
+
 def _ignoring_memory(direct: DirectCall, memory: ModelMemory, inputs: Any) -> Arrays | None:
     return direct(inputs)
-
-
-def _stateless(source: Source) -> Graph:
-    """The network with each state as one more input and one more output."""
-    network = source.network()
-    states = {_STATE + name: state for name, state in network.states.items()}
-    return Graph(
-        network.inputs | {name: state.current for name, state in states.items()},
-        network.outputs | {name: state.updated for name, state in states.items()},
-        network.layers,
-    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +31,9 @@ class PreparingModel:
             )
         filler = _Filler(StoredPlans(source.container, True, False), replace(model.options, target=board))
         self._model, self._board = model, board
-        self._scout = Model(source, scouting_options(model.options), model._shapes, store=filler)
+        self._scout = Model(
+            source, scouting_options(model.options), model._shapes, store=filler, choice=model._ports.choice
+        )
         self._settled: set[tuple[tuple[int, ...], ...]] = set()
         self._lock = threading.Lock()
 
@@ -39,6 +42,9 @@ class PreparingModel:
 
     def with_shapes(self, *arguments: Any, **keywords: Any) -> PreparingModel:
         return PreparingModel(self._model.with_shapes(*arguments, **keywords), self._board)
+
+    def with_outputs(self, outputs: Iterable[str]) -> PreparingModel:
+        return PreparingModel(self._model.with_outputs(outputs), self._board)
 
     def run(self, inputs: Any, *arguments: Any, **keywords: Any) -> Arrays:
         results = self._model.run(inputs, *arguments, **keywords)

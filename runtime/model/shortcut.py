@@ -21,7 +21,7 @@ class ModelMemory(Locked):
         super().__init__()
         self.initial = initial
         self.state = initial
-        """Replaced whole by each call that succeeds. Its arrays are never written."""
+        """Replaced whole by each call that succeeds. No array that a caller may hold is ever written."""
 
     def reset_state(self) -> None:
         with self.lock:

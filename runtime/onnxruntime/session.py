@@ -73,7 +73,7 @@ class InferenceSession:
         metadata: dict[str, Any] = self.model.metadata
         self._layouts: dict[str, str] = metadata.get("sequences", {})
         self._overridable: dict[str, Any] = metadata.get("overridable", {})
-        self._overridden: dict[frozenset[str], Model] = {}
+        self._models: dict[tuple[tuple[str, ...], frozenset[str]], Model] = {((), frozenset()): self.model}
         if options.optimized_model_filepath:
             self._save(os.fspath(options.optimized_model_filepath))
 
@@ -113,33 +113,43 @@ class InferenceSession:
     ) -> list[Any]:
         """The named outputs in that order, or all of them. A sequence is a list of arrays."""
         try:
-            outputs = self._outputs(input_feed) if run_options is None else self._run_until(input_feed, run_options)
+            names = tuple(output_names or ())
+            outputs = (
+                self._run_until(names, input_feed, run_options) if run_options else self._outputs(names, input_feed)
+            )
         except ArmletError as error:
             raise translated(error, errors.RuntimeException) from error
-        try:
-            return [outputs[name] for name in output_names] if output_names else [*outputs.values()]
-        except KeyError as error:
-            raise InvalidArgument(f"expected outputs among {list(outputs)}, got {error}") from None
+        return [outputs[name] for name in names] if names else [*outputs.values()]
 
-    def _run_until(self, feed: Feed, options: RunOptions) -> dict[str, Any]:
+    def _model_for(self, names: tuple[str, ...], fed: frozenset[str] = frozenset()) -> Model:
+        """One that computes these outputs and no others, and takes the `fed` initialisers as inputs."""
+        if model := self._models.get((names, fed)):
+            return model
+        model = self._model_for((), fed) if names else self._load(fed)
+        known, wanted = [x.name for x in model.outputs], {*names, *map(self._layouts.get, names)}
+        if unknown := [name for name in names if name not in known]:
+            raise InvalidArgument(f"expected outputs among {known}, got {unknown[0]!r}")
+        if names and not wanted.issuperset(known):
+            chosen = tuple(name for name in known if name in wanted)
+            model = model.with_outputs(chosen) if chosen == names else self._model_for(chosen, fed)
+        return self._models.setdefault((names, fed), model)
+
+    def _run_until(self, names: tuple[str, ...], feed: Feed, options: RunOptions) -> dict[str, Any]:
         if not isinstance(options, RunOptions):
             raise InvalidArgument(f"expected armlet.onnxruntime's RunOptions, got {type(options).__name__}")
         with watching(options._stop):
-            outputs = self._outputs(feed)
+            outputs = self._outputs(names, feed)
             check_stop()  # the flag may have been set during native code
         return outputs
 
-    def _outputs(self, feed: Feed) -> dict[str, Any]:
+    def _outputs(self, names: tuple[str, ...], feed: Feed) -> dict[str, Any]:
         if not self._layouts:
             try:
-                return self.model.run(feed)
+                return self._model_for(names).run(feed)
             except InputError:  # most feeds need no adapting, and should not pay for it
                 if not isinstance(feed, Mapping):
                     raise
-        fed = frozenset(self._overridable.keys() & feed.keys())
-        if fed and fed not in self._overridden:
-            self._overridden[fed] = self._load(fed)
-        model = self._overridden.get(fed, self.model)
+        model = self._model_for(names, frozenset(self._overridable.keys() & feed.keys()))
         outputs: dict[str, Any] = model.run(self._adapted(feed, model))
         for name, layout in self._layouts.items():
             if name in outputs:

@@ -74,7 +74,7 @@ FAMILIES = {
     "dense": "Activation AddMulAdd FakeQuantization Fill FullyConnected",
     "detection": "DetectionPostProcess SelectBoxes",
     "elementwise": "Cast Dequantize Elementwise Quantize Reinterpret",
-    "indexing": "Coordinates DynamicSlice Gather GatherND Resample ScatterND UpdateSlice",
+    "indexing": "Append Coordinates DynamicSlice Gather GatherND Overwrite Resample ScatterND UpdateSlice",
     "linear": "MatMul",
     "movement": "BroadcastTo Concat Count Pad Rank Reshape Shape Sizes StridedSlice Transpose",
     "nested": "Branch Nested Repeat",

@@ -98,6 +98,29 @@ class UpdateSlice(Op):
 
 
 @dataclass(frozen=True)
+class Append(Op):
+    """(state, rows): both, joined along the first axis. Only planning makes this layer and the next.
+
+    The output is one of the plan's, and its memory already starts with the state, which a backend need not copy.
+    """
+
+    def infer(self, state: TensorInfo, rows: TensorInfo) -> TensorInfo:
+        return state.replace(shape=(state.shape[0] + rows.shape[0], *state.shape[1:]))
+
+
+@dataclass(frozen=True)
+class Overwrite(Op):
+    """An `UpdateSlice` whose output is one of the plan's, and already holds x. So that it can be undone, it first
+    writes two more outputs, in this order: the slice that is lost, and the starts as int64.
+    """
+
+    axes: tuple[int, ...]
+
+    def infer(self, x: TensorInfo, update: TensorInfo, *starts: TensorInfo) -> list[TensorInfo]:
+        return [UpdateSlice(self.axes).infer(x, update, *starts), update, TensorInfo((len(starts),), np.int64)]
+
+
+@dataclass(frozen=True)
 class Coordinates(Op):
     """The int64 coordinates [count, rank] of the first `count` true elements, filled up with zeros."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from armlet.backend.profiling import Placement
 from armlet.graph import Graph, Layer, Tensor
@@ -13,6 +14,19 @@ from armlet.planning.conditions import Conditions
 
 RUNTIME = "runtime"
 """In place of a backend's name, for a branch or a loop that the runtime steps through itself."""
+
+
+STATE = "\0state "
+"""Starts the name of an input that is a state, and of the output that is its next value."""
+
+
+class InPlace(NamedTuple):
+    """How a state is updated where it lies. With no fields, rows are appended to it."""
+
+    axes: tuple[int, ...] = ()
+    lost: str = ""
+    place: str = ""
+    """The last two name outputs of its `Overwrite` layer."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +41,7 @@ class PlannedGraph:
     arena_bytes: int
     inner: dict[Layer, tuple[PlannedGraph, ...]]
     """The graphs of each layer that is left to the runtime."""
+    in_place: dict[str, InPlace] = field(default_factory=dict)
 
     def with_inner(self) -> list[PlannedGraph]:
         return [self, *(x for graphs in self.inner.values() for graph in graphs for x in graph.with_inner())]

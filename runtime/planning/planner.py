@@ -18,7 +18,8 @@ from armlet.options import Options
 from armlet.passes import Journal, optimize
 from armlet.planning.assignment import assign_backends, place
 from armlet.planning.conditions import Example
-from armlet.planning.planned import PlannedSegment, Progress, lifetimes
+from armlet.planning.in_place import update_in_place
+from armlet.planning.planned import InPlace, PlannedSegment, Progress, lifetimes
 from armlet.planning.segments import Generality, Trace
 
 
@@ -45,10 +46,10 @@ class Planner:
         """What `plan` gives to the backends, as it is in a call with these values of the symbols."""
         try:
             with self._traced(options, self.generality) as trace:
-                graph = _optimized(trace.graph, options, journal)
+                graph = _optimized(_in_place(trace, options)[0], options, journal)
         except ArmletError:
             with self._traced(options, Generality()) as trace:
-                graph = _optimized(trace.graph, options, journal)
+                graph = _optimized(_in_place(trace, options)[0], options, journal)
         return _bound_graph(graph, sizes)
 
     @property
@@ -59,12 +60,15 @@ class Planner:
 
     def _plan(self, options: Options, generality: Generality) -> PlannedSegment:
         with self._traced(options, generality) as trace:
-            graph = _optimized(trace.graph, options)
+            graph, in_place = _in_place(trace, options)
+            graph = _optimized(graph, options)
             needed = peak_bytes(lifetimes(graph).values()) + sum(hint(x.info.nbytes) for x in graph.outputs.values())
             options.limits.check("arena_bytes", needed, "the working memory of one call, in bytes,")
             planned, layer = assign_backends(graph, options), trace.pause and trace.pause.layer
             dynamic = place([layer], options)[0] if layer and not isinstance(layer.op, ops.Loop) else None
-            return PlannedSegment(planned, trace.conditions(), trace.speculates, trace.pause, dynamic)
+            return PlannedSegment(
+                replace(planned, in_place=in_place), trace.conditions(), trace.speculates, trace.pause, dynamic
+            )
 
     @contextmanager
     def _traced(self, options: Options, generality: Generality) -> Iterator[Trace]:
@@ -82,6 +86,12 @@ class Planner:
                     yield trace
                     return
                 generality, is_tight = tighter, True
+
+
+def _in_place(trace: Trace, options: Options) -> tuple[Graph, dict[str, InPlace]]:
+    """Only a last segment writes a state, and only armlet's own backends may write memory that they read."""
+    is_safe = options.optimize and not trace.pause and {*options.backends} <= {"neon", "ref"}
+    return update_in_place(trace.graph) if is_safe else (trace.graph, {})
 
 
 def _optimized(graph: Graph, options: Options, journal: Journal | None = None) -> Graph:

@@ -97,12 +97,12 @@ def check(seed, backend=None):
             plans.update(model.plans)
             try:
                 if isinstance(want, str) or isinstance(got, str):
-                    assert got == want, f"{str(got):.200} is not {str(want):.200}"
+                    assert got == want, f"{got!s:.200} is not {want!s:.200}"
                     continue
                 for name in want:
                     compare(got[name], want[name], case.allowed_steps[name])
             except AssertionError as error:
-                raise AssertionError(f"seed {seed} ({case}) on {np.array(shape)}: {str(error):.600}") from None
+                raise AssertionError(f"seed {seed} ({case}) on {np.array(shape)}: {error!s:.600}") from None
     return len(plans)
 
 

@@ -10,7 +10,7 @@ X = np.float32([1, 2, 3])
 
 
 def only_shortcuts(monkeypatch):
-    monkeypatch.setattr("armlet.model.model.accept_inputs", None)
+    monkeypatch.setattr("armlet.model.ports.accept_inputs", None)
 
 
 def test_a_plain_model(toy, monkeypatch):

@@ -81,5 +81,5 @@ def test_real_models_with_state_or_a_setting_repeat_through_the_shortcut(monkeyp
     model = armlet.load(shared_file(name))
     first = model.run(feed)
     model.reset_state()
-    monkeypatch.setattr("armlet.model.model.accept_inputs", None)
+    monkeypatch.setattr("armlet.model.ports.accept_inputs", None)
     np.testing.assert_equal(model.run(feed), first)

@@ -9,14 +9,15 @@ from armlet.backends.neon.kernels.control import Point
 from armlet.backends.neon.kernels.movement import Gathering, Locating
 from armlet.backends.neon.lowering.context import STATUS, Context, Fixed
 from armlet.backends.neon.lowering.graph import new_slot
-from armlet.backends.neon.lowering.mapping import copy, dense
+from armlet.backends.neon.lowering.mapping import compute, copy, dense
 from armlet.backends.neon.lowering.table import lowers, uncomputable
+from armlet.backends.neon.lowering.terms import load
 from armlet.backends.neon.lowering.views import Buffer, View
 from armlet.backends.neon.rules.embedding import emit_tied_embedding
 from armlet.graph import Layer, Tensor
 from armlet.graph.formulas import Table
 from armlet.graph.sizes import same
-from armlet.ops.indexing import Coordinates, DynamicSlice, Gather, GatherND, ScatterND, UpdateSlice
+from armlet.ops.indexing import Append, Coordinates, DynamicSlice, Gather, GatherND, Overwrite, ScatterND, UpdateSlice
 
 
 @lowers(Gather, declines=uncomputable)
@@ -68,6 +69,22 @@ def update_slice(context: Context, op: UpdateSlice, layer: Layer) -> None:
     (x, update, *starts), output = layer.inputs, context.output(layer.outputs[0])
     copy(context, context.view(x), output)
     copy(context, context.view(update), _window(context, output, op.axes, update.shape, starts))
+
+
+@lowers(Append, declines=uncomputable)
+def append(context: Context, op: Append, layer: Layer) -> None:
+    state, rows = layer.inputs
+    copy(context, context.view(rows), context.output(layer.outputs[0]).along(0, slice(state.shape[0], None)))
+
+
+@lowers(Overwrite, declines=uncomputable)
+def overwrite(context: Context, op: Overwrite, layer: Layer) -> None:
+    (_, update, *starts), (output, lost, place) = layer.inputs, map(context.output, layer.outputs)
+    window = _window(context, output, op.axes, update.shape, starts)
+    copy(context, window, lost)
+    for i, start in enumerate(starts):
+        compute(context, load(context.view(start).reshape([1])).cast(np.int64), place.along(0, slice(i, i + 1)))
+    copy(context, context.view(update), window)
 
 
 @lowers(Coordinates)
