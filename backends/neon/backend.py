@@ -39,10 +39,11 @@ class NeonBackend(Backend):
             return link(lower(graph, chosen_target(options), options))
 
     def fingerprint(self, options: Options) -> str:
-        return _build(chosen_target(options))
+        target = chosen_target(options)
+        return f"{_build(target)} {target.tuning}"
 
     def can_run(self, fingerprint: str) -> bool:
-        return any(fingerprint == _build(target) and host().runs(target) for target in TARGETS.values())
+        return any(fingerprint.startswith(_build(target)) and host().runs(target) for target in TARGETS.values())
 
 
 def _build(target: Target) -> str:

@@ -1,4 +1,4 @@
-"""Which targets this machine can run."""
+"""Which targets this machine can run, and which core and caches to tune for."""
 
 import functools
 import itertools
@@ -8,15 +8,18 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from armlet.backends.neon.targets import HOST_ARCH, TARGETS, Target, find_target
+from armlet.backends.neon.targets import CORES, HOST_ARCH, LEAST_L2_BYTES, TARGETS, Target, find_target
 from armlet.host import cache
 from armlet.options import Options
 
 _CPU_LISTING = "/proc/cpuinfo"
+_CPU_FOLDERS = "/sys/devices/system/cpu"
 
 # Arm's own cores by part number, roughly from the fastest to the slowest.
 _ARM_IMPLEMENTER = 0x41
@@ -33,13 +36,21 @@ _ARM_CORES = {
 class Host(NamedTuple):
     cpu: str
     features: frozenset[str]
+    core: str = ""
+    """The fastest kind of Arm core, which does most of the work."""
+    l1_bytes: int = 0
+    l2_bytes: int = 0
+    """That core's share of each cache, or zero if the system does not say."""
 
     def runs(self, target: Target) -> bool:
         return (target.arch, target.system) == (HOST_ARCH, sys.platform) and target.needs <= self.features
 
     @property
     def target(self) -> Target:
-        return next(filter(self.runs, TARGETS.values()))
+        target, core = next(filter(self.runs, TARGETS.values())), CORES.get(self.core)
+        target = core.tuned() if core and core.target == target.name else target
+        l2_bytes = max(self.l2_bytes or target.l2_bytes, LEAST_L2_BYTES)
+        return target._replace(l1_bytes=self.l1_bytes or target.l1_bytes, l2_bytes=l2_bytes)
 
 
 @functools.cache
@@ -51,8 +62,12 @@ def host() -> Host:
         cpu, features = _probe_once(identity)
         return Host(cpu, frozenset(features))
     named = re.search(r"^model name\s*: (.+)", identity, re.M)
-    cpu = _arm_cores(identity) or (named[1] if named else _probe_once(identity)[0])
-    return Host(cpu, frozenset(_usable(set.intersection(*(set(flags.split()) for flags in lists)))))
+    features, parts = frozenset(_usable(set.intersection(*(set(x.split()) for x in lists)))), _arm_parts(identity)
+    if not parts:
+        return Host(named[1] if named else _probe_once(identity)[0], features)
+    names = [f"{count}x {_ARM_CORES[part]}" if len(parts) > 1 else _ARM_CORES[part] for part, count in parts.items()]
+    fastest = next(iter(parts))
+    return Host(" + ".join(names), features, _ARM_CORES[fastest].lower(), *_caches(fastest))
 
 
 def _probe_once(identity: str) -> tuple[str, list[str]]:
@@ -99,14 +114,25 @@ def _identity() -> str:
     return text and f"{HOST_ARCH}\n{text}"
 
 
-def _arm_cores(identity: str) -> str:
-    """Such as "4x Cortex-A76 + 4x Cortex-A55", where cpuinfo names only one kind. Empty unless all are known."""
+def _arm_parts(identity: str) -> dict[int, int]:
+    """How many there are of each kind of core, from the fastest. cpuinfo names only one. Empty unless all are known."""
     found = re.findall(r"CPU implementer\s*: (0x[0-9a-f]+)\nCPU part\s*: (0x[0-9a-f]+)", identity)
-    counts = Counter(_ARM_CORES.get(int(part, 16)) if int(by, 16) == _ARM_IMPLEMENTER else None for by, part in found)
-    if None in counts:
-        return ""
-    names = [name for name in _ARM_CORES.values() if name in counts]
-    return " + ".join(f"{counts[name]}x {name}" if len(names) > 1 else name for name in names)
+    counts = Counter(int(part, 16) if int(by, 16) == _ARM_IMPLEMENTER else None for by, part in found)
+    return {part: counts[part] for part in _ARM_CORES if part in counts} if counts.keys() <= _ARM_CORES.keys() else {}
+
+
+def _caches(part: int) -> tuple[int, int]:
+    """The bytes of first- and second-level data cache for each core of this kind. Many device trees give no sizes."""
+    shares = {}
+    with suppress(OSError, ValueError, StopIteration):
+        registers = sorted(Path(_CPU_FOLDERS).glob("cpu*/regs/identification/midr_el1"))
+        cpu = next(path.parents[2] for path in registers if int(path.read_text(), 16) >> 4 & 0xFFF == part)
+        for size in cpu.glob("cache/index*/size"):
+            level, kind, users = (size.with_name(name).read_text() for name in ("level", "type", "shared_cpu_map"))
+            if kind.strip() != "Instruction":
+                nbytes = int(size.read_text().strip().removesuffix("K")) << 10
+                shares[int(level)] = nbytes // max(int(users.replace(",", ""), 16).bit_count(), 1)
+    return shares.get(1, 0), shares.get(2, 0)
 
 
 def chosen_target(options: Options) -> Target:

@@ -1,4 +1,7 @@
-"""The instruction sets that kernels are compiled for. A target is a value, so any host can compile for any of them."""
+"""The instruction sets that kernels are compiled for, and the cores that they are tuned for.
+
+A target is a value, so any host can compile for any of them.
+"""
 
 import platform
 import sys
@@ -17,6 +20,7 @@ class Target(NamedTuple):
     family: str
     """Whose intrinsics it may use: "arm", "x86", or "portable" for none."""
     cpu: str
+    """LLVM's name for the pipeline to schedule for."""
     features: str
     """LLVM's names. They are always given, because LLVM does not detect an Arm host's."""
     needs: frozenset[str]
@@ -30,6 +34,8 @@ class Target(NamedTuple):
     l1_bytes: int = 32 << 10
     l2_bytes: int = 256 << 10
     """The share of the second-level cache that one core can count on."""
+    in_order: bool = False
+    """The core stalls at the first instruction whose operands are not ready, and a 128-bit load stops its multiplies."""
     wanted_system: str = sys.platform
 
     @property
@@ -50,6 +56,11 @@ class Target(NamedTuple):
     def far_bytes_per_cycle(self) -> int:
         """From beyond the second-level cache, which on a board is main memory."""
         return 16 if self.family == "x86" else 2
+
+    @property
+    def tuning(self) -> str:
+        """What sets the target apart from others with its instructions. Any of them runs the others' code."""
+        return f"{self.cpu} {self.in_order} {self.l1_bytes} {self.l2_bytes}"
 
     @property
     def masks(self) -> bool:
@@ -84,18 +95,53 @@ TARGETS = {
     )
 }  # fmt: skip
 
-ALIASES = {
-    alias: name
-    for name, aliases in {
-        "neon": "cortex-a35 cortex-a53 cortex-a57 cortex-a72 cortex-a73 raspberry-pi-3 raspberry-pi-4 "
-        "raspberry-pi-zero-2 imx8m rk3399 jetson-nano graviton graviton1",
-        "neon-dotprod": "cortex-a55 cortex-a75 cortex-a76 cortex-a77 cortex-a78 cortex-x1 neoverse-n1 raspberry-pi-5 "
-        "rk3566 rk3568 rk3588 imx93 jetson-orin graviton2",
-        "neon-i8mm": "cortex-a510 cortex-a520 cortex-a710 cortex-a715 cortex-a720 cortex-a725 cortex-x2 cortex-x3 "
-        "cortex-x4 neoverse-n2 neoverse-v1 neoverse-v2 graviton3 graviton4",
-    }.items()
-    for alias in aliases.split()
+
+class Core(NamedTuple):
+    """How to use a target's instructions on one kind of Arm core. The caches are those of its usual boards."""
+
+    target: str
+    boards: str = ""
+    """Those whose fastest core it is."""
+    pipeline: str = "generic"
+    """LLVM also takes this as leave to use the core's instructions, so it must imply none that `target` does not."""
+    l1_bytes: int = 64 << 10
+    l2_bytes: int = 512 << 10
+    in_order: bool = False
+
+    def tuned(self) -> Target:
+        return TARGETS[self.target]._replace(
+            cpu=self.pipeline, l1_bytes=self.l1_bytes, l2_bytes=self.l2_bytes, in_order=self.in_order
+        )
+
+
+LEAST_L2_BYTES = 256 << 10
+"""Where a core's share is smaller, blocks that fitted it would be too short to pay for themselves."""
+_SMALL_CACHES = (32 << 10, LEAST_L2_BYTES)
+
+CORES = {
+    "cortex-a35": Core("neon", "", "cortex-a53", *_SMALL_CACHES, in_order=True),
+    "cortex-a53": Core("neon", "raspberry-pi-3 raspberry-pi-zero-2 imx8m", "cortex-a53", *_SMALL_CACHES, in_order=True),
+    "cortex-a55": Core("neon-dotprod", "rk3566 rk3568 imx93", "cortex-a55", *_SMALL_CACHES, in_order=True),
+    "cortex-a57": Core("neon", "jetson-nano", "cortex-a57", 32 << 10),
+    "cortex-a72": Core("neon", "raspberry-pi-4 rk3399 graviton graviton1", "cortex-a72", *_SMALL_CACHES),
+    "cortex-a73": Core("neon", "", "cortex-a73", *_SMALL_CACHES),
+    "cortex-a75": Core("neon-dotprod", "", "cortex-a75", l2_bytes=256 << 10),
+    # LLVM's own model of these is the A57's. Neoverse N1 is the A76 for servers, and has one of its own.
+    "cortex-a76": Core("neon-dotprod", "raspberry-pi-5 rk3588", "neoverse-n1"),
+    "cortex-a77": Core("neon-dotprod", "", "neoverse-n1"),
+    "cortex-a78": Core("neon-dotprod", "jetson-orin", "neoverse-n1", l2_bytes=256 << 10),
+    **{f"cortex-{name}": Core("neon-dotprod", "", "neoverse-n1", l2_bytes=256 << 10) for name in ("a78ae", "a78c")},
+    "cortex-x1": Core("neon-dotprod", "", "neoverse-n1", l2_bytes=1 << 20),
+    "neoverse-n1": Core("neon-dotprod", "graviton2", "neoverse-n1", l2_bytes=1 << 20),
+    **{f"cortex-{name}": Core("neon-i8mm", "", "generic", *_SMALL_CACHES) for name in ("a510", "a520")},
+    **{f"cortex-{name}": Core("neon-i8mm") for name in ("a710", "a715", "a720", "a725")},
+    **{f"cortex-{name}": Core("neon-i8mm", l2_bytes=1 << 20) for name in ("x2", "x3", "x4")},
+    "neoverse-n2": Core("neon-i8mm"),
+    "neoverse-v1": Core("neon-i8mm", "graviton3", l2_bytes=1 << 20),
+    "neoverse-v2": Core("neon-i8mm", "graviton4", l2_bytes=1 << 20),
 }
+
+ALIASES = {alias: core for name, core in CORES.items() for alias in (name, *core.boards.split())}
 
 
 def find_target(name: str) -> Target:
@@ -109,5 +155,5 @@ def find_target(name: str) -> Target:
 
     for known in (*TARGETS, *ALIASES):
         if plain(known) == plain(name):
-            return TARGETS.get(known) or TARGETS[ALIASES[known]]._replace(wanted_system="linux")
+            return TARGETS.get(known) or ALIASES[known].tuned()._replace(wanted_system="linux")
     raise OptionError(f"unknown target {name!r}: expected one of {', '.join([*TARGETS, *ALIASES])}")

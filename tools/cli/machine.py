@@ -61,7 +61,7 @@ def info(lists_targets: bool, as_json: bool) -> None:
         name: {
             "instructions": target.description,
             "runs_here": host().runs(target),
-            "aliases": [alias for alias in ALIASES if ALIASES[alias] == name],
+            "aliases": [alias for alias in ALIASES if ALIASES[alias].target == name],
         }
         for name, target in TARGETS.items()
     }

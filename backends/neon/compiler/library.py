@@ -31,7 +31,7 @@ Finish = Callable[[Unit, LoopNest], Any]
 
 
 def symbol_of(unit: Unit) -> str:
-    target = (unit.target.name, unit.target.arch, unit.target.system)
+    target = (unit.target.name, unit.target.arch, unit.target.system, unit.target.tuning)
     text = repr((source_digest("armlet.backends"), target, unit.kernel, unit.fields))
     return f"{type(unit.kernel).__name__}_{cache.digest(text.encode()).hex()}"
 
