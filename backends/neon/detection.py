@@ -9,7 +9,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -62,12 +61,12 @@ def host() -> Host:
         cpu, features = _probe_once(identity)
         return Host(cpu, frozenset(features))
     named = re.search(r"^model name\s*: (.+)", identity, re.M)
-    features, parts = frozenset(_usable(set.intersection(*(set(x.split()) for x in lists)))), _arm_parts(identity)
+    flags, parts = frozenset(_usable(set.intersection(*(set(x.split()) for x in lists)))), _arm_parts(identity)
     if not parts:
-        return Host(named[1] if named else _probe_once(identity)[0], features)
+        return Host(named[1] if named else _probe_once(identity)[0], flags)
     names = [f"{count}x {_ARM_CORES[part]}" if len(parts) > 1 else _ARM_CORES[part] for part, count in parts.items()]
     fastest = next(iter(parts))
-    return Host(" + ".join(names), features, _ARM_CORES[fastest].lower(), *_caches(fastest))
+    return Host(" + ".join(names), flags, _ARM_CORES[fastest].lower(), *_caches(fastest))
 
 
 def _probe_once(identity: str) -> tuple[str, list[str]]:
@@ -123,15 +122,23 @@ def _arm_parts(identity: str) -> dict[int, int]:
 
 def _caches(part: int) -> tuple[int, int]:
     """The bytes of first- and second-level data cache for each core of this kind. Many device trees give no sizes."""
+
+    def read(*path: str) -> str:
+        with open(os.path.join(_CPU_FOLDERS, *path)) as file:
+            return file.read().strip()
+
+    def is_of_this_kind(cpu: str) -> bool:
+        register = os.path.join(_CPU_FOLDERS, cpu, "regs/identification/midr_el1")  # an offline core has none
+        return os.path.exists(register) and int(read(register), 16) >> 4 & 0xFFF == part
+
     shares = {}
     with suppress(OSError, ValueError, StopIteration):
-        registers = sorted(Path(_CPU_FOLDERS).glob("cpu*/regs/identification/midr_el1"))
-        cpu = next(path.parents[2] for path in registers if int(path.read_text(), 16) >> 4 & 0xFFF == part)
-        for size in cpu.glob("cache/index*/size"):
-            level, kind, users = (size.with_name(name).read_text() for name in ("level", "type", "shared_cpu_map"))
-            if kind.strip() != "Instruction":
-                nbytes = int(size.read_text().strip().removesuffix("K")) << 10
-                shares[int(level)] = nbytes // max(int(users.replace(",", ""), 16).bit_count(), 1)
+        cpu = next(filter(is_of_this_kind, sorted(os.listdir(_CPU_FOLDERS))))
+        for index in (f"cache/index{i}" for i in itertools.count()):
+            if read(cpu, index, "type") != "Instruction":
+                users = int(read(cpu, index, "shared_cpu_map").replace(",", ""), 16).bit_count()
+                kilobytes = int(read(cpu, index, "size").removesuffix("K"))
+                shares[int(read(cpu, index, "level"))] = (kilobytes << 10) // max(users, 1)
     return shares.get(1, 0), shares.get(2, 0)
 
 

@@ -35,7 +35,9 @@ class Target(NamedTuple):
     l2_bytes: int = 256 << 10
     """The share of the second-level cache that one core can count on."""
     in_order: bool = False
-    """The core stalls at the first instruction whose operands are not ready, and a 128-bit load stops its multiplies."""
+    """The core stalls at the first instruction whose operands are not ready, and so at every cache miss."""
+    loads_halves: bool = False
+    """It issues a 64-bit load or insert beside a multiply, and stops multiplying for a 128-bit load."""
     wanted_system: str = sys.platform
 
     @property
@@ -60,7 +62,7 @@ class Target(NamedTuple):
     @property
     def tuning(self) -> str:
         """What sets the target apart from others with its instructions. Any of them runs the others' code."""
-        return f"{self.cpu} {self.in_order} {self.l1_bytes} {self.l2_bytes}"
+        return f"{self.cpu} {self.in_order} {self.loads_halves} {self.l1_bytes} {self.l2_bytes}"
 
     @property
     def masks(self) -> bool:
@@ -107,11 +109,11 @@ class Core(NamedTuple):
     l1_bytes: int = 64 << 10
     l2_bytes: int = 512 << 10
     in_order: bool = False
+    loads_halves: bool = False
 
     def tuned(self) -> Target:
-        return TARGETS[self.target]._replace(
-            cpu=self.pipeline, l1_bytes=self.l1_bytes, l2_bytes=self.l2_bytes, in_order=self.in_order
-        )
+        caches = TARGETS[self.target]._replace(l1_bytes=self.l1_bytes, l2_bytes=self.l2_bytes)
+        return caches._replace(cpu=self.pipeline, in_order=self.in_order, loads_halves=self.loads_halves)
 
 
 LEAST_L2_BYTES = 256 << 10
@@ -121,7 +123,9 @@ _SMALL_CACHES = (32 << 10, LEAST_L2_BYTES)
 CORES = {
     "cortex-a35": Core("neon", "", "cortex-a53", *_SMALL_CACHES, in_order=True),
     "cortex-a53": Core("neon", "raspberry-pi-3 raspberry-pi-zero-2 imx8m", "cortex-a53", *_SMALL_CACHES, in_order=True),
-    "cortex-a55": Core("neon-dotprod", "rk3566 rk3568 imx93", "cortex-a55", *_SMALL_CACHES, in_order=True),
+    "cortex-a55": Core(
+        "neon-dotprod", "rk3566 rk3568 imx93", "cortex-a55", *_SMALL_CACHES, in_order=True, loads_halves=True
+    ),
     "cortex-a57": Core("neon", "jetson-nano", "cortex-a57", 32 << 10),
     "cortex-a72": Core("neon", "raspberry-pi-4 rk3399 graviton graviton1", "cortex-a72", *_SMALL_CACHES),
     "cortex-a73": Core("neon", "", "cortex-a73", *_SMALL_CACHES),

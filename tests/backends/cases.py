@@ -83,6 +83,11 @@ class Draw:
         values = self.array(weights_shape, dtype)
         if quantization and self.chance():  # as converters leave them, and as baseline Neon multiplies them in bytes
             values = np.maximum(values, np.iinfo(dtype).min + 1)
+        if quantization and self.chance():  # as one scale for a whole tensor leaves them: small, with a few outliers
+            middle, limits = self.one(0, 0, 20, -40) + 128 * (dtype == "uint8"), np.iinfo(dtype)
+            small = np.clip(self.rng.normal(middle, self.one(8, 30), weights_shape), limits.min, limits.max)
+            values = np.where(self.rng.random(weights_shape) < self.one(0.002, 0.02), values, small.astype(dtype))
+            quantization = Quantization(0.02, middle if dtype == "uint8" else 0)
         weights = TensorHandle.wrap(values, quantization, constant)
         bias = (self.rng.normal(0, 3000 if quantization else 1, channels)).astype(bias_type)
         if quantization and self.chance(0.15):  # as ONNX Runtime's quantiser gives a dead channel

@@ -39,18 +39,33 @@ def inner_loop(net, target, instruction):
     ("core", "dtype", "instruction"),
     [
         ("cortex-a53", "float32", r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\["),
-        ("cortex-a53", "int8", r"smlal2?\tv\d+\.4s, v\d+\.\dh, v\d+\.h\["),
+        ("cortex-a53", "int8", r"s(mull|mlal2|adalp)\t"),
+        ("cortex-a72", "int8", r"s(mull|mlal2|adalp)\t"),
+        ("cortex-a76", "float32", r"fmla\tv\d+\.4s, v\d+\.4s, v\d+\.s\["),
         ("cortex-a76", "int8", r"sdot\tv\d+\.4s, v\d+\.16b, v\d+\.4b\["),
         ("cortex-a76", "uint8", r"sdot\tv\d+\.4s, v\d+\.16b, v\d+\.4b\["),
         ("neoverse-n2", "int8", r"smmla\t"),
     ],
 )
-def test_arm_inner_loops_multiply_by_lane_without_spills(core, dtype, instruction):
-    block = inner_loop(convolution(dtype), core, instruction[:4])
+def test_arm_inner_loops_mostly_multiply_and_never_spill(core, dtype, instruction):
+    block = inner_loop(convolution(dtype), core, "smull" if "mull" in instruction else instruction[:4])
     products = len(re.findall(instruction, block))
     assert products >= 32
     assert products >= 0.6 * len(re.findall(r"^\t[a-z]", block, re.MULTILINE))
     assert "[sp" not in block
+
+
+@pytest.mark.parametrize(("dtype", "instruction"), [("float32", "fmla"), ("int8", "sdot")])
+def test_a_cortex_a55_loads_its_operands_in_halves(dtype, instruction):
+    block = inner_loop(convolution(dtype), "cortex-a55", instruction)
+    assert len(re.findall(r"\tldu?[rp]\tq", block)) == 1  # the first weights, which nothing could hide
+    assert len(re.findall(r"\tmov\tv\d+\.d\[1\], x", block)) >= 7
+    assert "[sp" not in block
+
+
+@pytest.mark.parametrize(("core", "prefetches"), [("cortex-a53", True), ("cortex-a55", True), ("cortex-a76", False)])
+def test_only_in_order_cores_prefetch_the_next_weights(core, prefetches):
+    assert ("pldl1keep" in inner_loop(convolution("float32"), core, "fmla")) == prefetches
 
 
 @pytest.mark.parametrize("dtype", ["int8", "uint8"])
@@ -123,8 +138,9 @@ def test_another_cpu_is_probed_again(monkeypatch, tmp_path):
 
 
 def test_targets_go_by_core_or_board(monkeypatch):
-    assert find_target("Raspberry Pi 5") == find_target("cortex-a76") == TARGETS["neon-dotprod"]
-    assert find_target("i.MX 8M") == TARGETS["neon"]
+    assert find_target("Raspberry Pi 5") == find_target("cortex-a76") != find_target("rk3566")
+    assert find_target("Raspberry Pi 5").name == find_target("rk3566").name == "neon-dotprod"
+    assert find_target("i.MX 8M").name == "neon"
     monkeypatch.setenv("ARMLET_TARGET", "portable")
     assert detection.chosen_target(Options()).name == "portable"
     with pytest.raises(armlet.OptionError, match=r"'z80'.*raspberry-pi-4"):
@@ -160,6 +176,54 @@ def test_every_kind_of_core_is_named(monkeypatch, tmp_path, text, name):
     monkeypatch.setattr(detection, "_CPU_LISTING", tmp_path / "cpuinfo")
     monkeypatch.setattr(detection, "_probe", lambda: ("probed", []))
     assert detection.host.__wrapped__().cpu == name
+
+
+def describe_cpu(folder, part, caches):
+    files = {"regs/identification/midr_el1": f"{0x410F0001 | part << 4:#018x}"}
+    for i, cache in enumerate(caches):
+        names = (f"cache/index{i}/{name}" for name in ("level", "type", "size", "shared_cpu_map"))
+        files |= dict(zip(names, cache.split(), strict=True))
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text + "\n")
+
+
+@pytest.mark.parametrize(
+    ("caches", "sizes"),
+    [
+        (["1 Data 64K 06", "1 Instruction 48K 02", "2 Unified 2048K 00000000,00000006"], (32 << 10, 1 << 20)),
+        (["2 Unified 512K 0f"], (32 << 10, 256 << 10)),
+        (["2 Unified unknown 02"], (32 << 10, 256 << 10)),
+        ([], (32 << 10, 256 << 10)),
+    ],
+)
+def test_code_is_tuned_for_the_fastest_core_and_its_share_of_the_caches(monkeypatch, tmp_path, caches, sizes):
+    (tmp_path / "cpuinfo").write_text(listing(0xD03, 0xD08))
+    describe_cpu(tmp_path / "cpu0", 0xD03, ["1 Data 16K 01", "2 Unified 4096K 01"])
+    describe_cpu(tmp_path / "cpu1", 0xD08, caches)
+    monkeypatch.setattr(sys, "platform", "linux")
+    for module in (targets, detection):
+        monkeypatch.setattr(module, "HOST_ARCH", "aarch64")
+    monkeypatch.setattr(detection, "_CPU_LISTING", tmp_path / "cpuinfo")
+    monkeypatch.setattr(detection, "_CPU_FOLDERS", tmp_path)
+    target = detection.host.__wrapped__().target
+    assert (target.name, target.cpu, target.l1_bytes, target.l2_bytes) == ("neon", "cortex-a72", *sizes)
+
+
+def test_a_core_runs_code_that_was_tuned_for_another(monkeypatch):
+    for module in (targets, detection):
+        monkeypatch.setattr(module, "HOST_ARCH", "aarch64")
+    monkeypatch.setattr("armlet.backends.neon.backend.host", lambda: Host("pi 4", frozenset(), "cortex-a72"))
+    neon, boards = armlet.get_backend("neon"), ("raspberry-pi-3", "raspberry-pi-4", "raspberry-pi-5")
+    fingerprints = [neon.fingerprint(Options(target=board)) for board in boards]
+    assert len(set(fingerprints)) == 3
+    assert [*map(neon.can_run, fingerprints)] == [True, True, False]
+
+
+def test_a_core_whose_instructions_are_hidden_is_not_scheduled_for(monkeypatch):
+    for module in (targets, detection):
+        monkeypatch.setattr(module, "HOST_ARCH", "aarch64")
+    assert Host("pi 5", frozenset({"asimd"}), "cortex-a76").target == TARGETS["neon"]
 
 
 def test_without_a_listing_the_cpu_is_probed_each_time(monkeypatch, tmp_path):

@@ -12,8 +12,9 @@ from armlet.backends.neon.vector.flow import Register, Registers, loop, when
 from armlet.backends.neon.vector.folds import fold_lanes, sum_each
 from armlet.backends.neon.vector.functions import decay
 from armlet.backends.neon.vector.memory import Pointer, keep_order
-from armlet.backends.neon.vector.products import groups_per_load, outer_products, plain
+from armlet.backends.neon.vector.products import plain
 from armlet.backends.neon.vector.shuffles import interleave
+from armlet.backends.neon.vector.tiles import groups_per_load, outer_products
 from armlet.backends.neon.vector.values import (
     F32,
     I32,

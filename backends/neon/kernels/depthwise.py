@@ -11,11 +11,11 @@ from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.elementwise import fill
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.flow import loop
-from armlet.backends.neon.vector.memory import Pointer, keep_order
-from armlet.backends.neon.vector.products import Arithmetic, multiply_add
+from armlet.backends.neon.vector.flow import Registers, loop
+from armlet.backends.neon.vector.memory import Pointer, keep_order, opaque
+from armlet.backends.neon.vector.products import Arithmetic, multiply_add, short_products
 from armlet.backends.neon.vector.shuffles import store_interleaved
-from armlet.backends.neon.vector.values import I32, Number, Value, join, maximum, minimum, splat
+from armlet.backends.neon.vector.values import I16, I32, Number, Value, join, maximum, minimum, splat, split
 
 Taps = tuple[int | None, ...]
 
@@ -60,11 +60,11 @@ class Geometry:
 class Depthwise(Kernel):
     """A task is an output row, counted through the batch.
 
-    Floats are read where they lie, with `padding` (a row of zeros) in place of what is outside. Integers are first
-    copied to scratch memory, padded and with the rows of a line interleaved, so that a dot product takes several taps.
+    Inputs are read where they lie, with `padding` (a row of zeros) in place of what is outside. For a dot product they
+    are first copied to scratch memory, padded and with the rows of a line interleaved, so that it takes several taps.
 
     The weights of each vector of channels are its bias, and then [pattern][column][part]: weights that fit no byte are
-    split into `parts` that do.
+    split into `parts` that do. Few blocks of channels need more than one, and `block_parts` says how many.
     """
 
     arithmetic: Arithmetic
@@ -80,7 +80,7 @@ class Depthwise(Kernel):
 
     @property
     def interleaves(self) -> bool:
-        return np.dtype(self.arithmetic.inputs).kind != "f"
+        return self.arithmetic.group > 1
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         most_rows, gap = self.geometry.rows, self.geometry.gap
@@ -121,19 +121,22 @@ class Depthwise(Kernel):
     def _interleave(self, target: Target, f: Frame, position: int, rows: list[Pointer]) -> Pointer:
         dtype, group = np.dtype(self.arithmetic.inputs), self.arithmetic.group
         lanes = target.vector_bytes // dtype.itemsize
-        unit = I32 if group > 1 else dtype
+        step = 2 * lanes if target.family == "arm" else lanes  # which loads registers in pairs
 
         def converted(x: Value) -> Value:
             return x.bits_as(dtype) ^ -128 if x.dtype.itemsize == dtype.itemsize and x.dtype != dtype else x.to(dtype)
 
-        line = (f.interleaved + position * f.interleaved_stride).as_type(unit)
+        line = (f.interleaved + position * f.interleaved_stride).as_type(I32)
         body, size = line + f.left * f.channels, f.x_width * f.channels
-        for at in loop(0, size, lanes):  # the last trip runs over, into the padding that is written next
-            members = [converted((row + at).load(lanes)) for row in rows]
-            store_interleaved((body + at).as_type(dtype), members + members[-1:] * (group - len(members)))
-        padding = splat(converted(f.padding.load()), group).bits_as(unit)[0]
-        fill(line, padding, f.left * f.channels, target.vector_bytes // unit.itemsize)
-        fill(body + size, padding, f.right * f.channels, target.vector_bytes // unit.itemsize)
+        for at in loop(0, size, step):  # the last trip runs over, into the padding that is written next
+            loaded = [split(converted((row + at).load(step)), lanes) for row in rows]
+            for i, members in enumerate(zip(*loaded, strict=True)):
+                store_interleaved(
+                    (body + at + i * lanes).as_type(dtype), members + members[-1:] * (group - len(members))
+                )
+        padding = splat(converted(f.padding.load()), group).bits_as(I32)[0]
+        fill(line, padding, f.left * f.channels, target.lanes)
+        fill(body + size, padding, f.right * f.channels, target.lanes)
         return body
 
     def _tiles(self, target: Target, f: Frame, lines: list[Pointer], row: Value, rows: Value, pixel: Value) -> None:
@@ -154,38 +157,53 @@ class Depthwise(Kernel):
 
         for block in loop(0, -(-f.channels // span)):
             channel = maximum(minimum(block * span, f.channels - span), 0)
-            vectors = []
+            vectors, weights = [], []
             for v in range(self.vectors):
-                packed = f.weights + (block * self.vectors + v) * block_size
-                bias = packed.as_type(arithmetic.accumulator).load(lanes)
-                weights = (packed.as_type(arithmetic.accumulator) + lanes).as_type(arithmetic.weights)
-                vectors.append(self._sums(target, bias, weights, sources, channel + v * lanes))
+                packed = (f.weights + (block * self.vectors + v) * block_size).as_type(arithmetic.accumulator)
+                weights.append((packed + lanes).as_type(arithmetic.weights))
+                biases = [packed.load(lanes)] * (geometry.rows * self.pixels)
+                vectors.append(self._sums(target, biases, weights[v], sources, channel + v * lanes))
+            if self.parts > 1:
+                totals = [Registers(tile) for tile in vectors]
+                for part in loop(1, f.block_parts[block]):
+                    for v, tile in enumerate(totals):
+                        tile.set(self._sums(target, tile.get(), weights[v] + part * size, sources, channel + v * lanes))
+                vectors = [tile.get() for tile in totals]
             # Where there is only one row to do, the second goes to its place first, and is overwritten.
             for r in reversed(range(geometry.rows)):
                 cursor = Cursor(f, self.expression, row + minimum(r, rows - 1) * geometry.gap, channel)
                 pixels = [minimum(i, f.width - 1) if self.short_rows else i for i in range(self.pixels)]
-                cells = [Cell(cursor.at(pixel, at), join([v[r][i] for v in vectors])) for i, at in enumerate(pixels)]
+                results = [join([tile[r * self.pixels + i] for tile in vectors]) for i in range(self.pixels)]
+                cells = [Cell(cursor.at(pixel, at), result) for at, result in zip(pixels, results, strict=True)]
                 whole = f.channels <= span and not self.short_rows
                 cells = cells[::-1] if self.short_rows else cells
                 apply(f, self.expression, cells, span, min(f.channels, span), neighbours=whole)
 
     def _sums(
-        self, target: Target, bias: Value, weights: Pointer, sources: list[dict[int, Pointer]], channel: Number
-    ) -> list[list[Value]]:
-        """[row][pixel] for one vector of channels. Each input is loaded once, and used by every output it reaches."""
-        geometry, size = self.geometry, self.arithmetic.lanes(target) * self.arithmetic.group
-        taps, stride, dilation = geometry.window[1], geometry.strides[1], geometry.dilations[1]
-        weight = cache(lambda position: (weights + position * size).load(size))
-        tile = [[bias] * self.pixels for _ in range(geometry.rows)]
+        self, target: Target, start: list[Value], weights: Pointer, sources: list[dict[int, Pointer]], channel: Number
+    ) -> list[Value]:
+        """The tile, row after row, for one vector of channels. Each input is loaded once, for all that it reaches."""
+        geometry, arithmetic = self.geometry, self.arithmetic
+        (height, taps), stride, dilation = geometry.window, geometry.strides[1], geometry.dilations[1]
+        size, tile = arithmetic.lanes(target) * arithmetic.group, list(start)
+        weight = cache(lambda position: (weights + position * self.parts * size).load(size))
+        shorts: dict[int, Value] = {}
         for line, source in zip(geometry.lines, sources, strict=True):
             patterns = [geometry.taps(row, line) for row in range(geometry.rows)]
             for column, place in source.items():
-                x = (place + channel).as_type(self.arithmetic.inputs).load(size)
-                for (totals, pattern), tap in product(zip(tile, patterns, strict=True), range(taps)):
+                place += channel
+                x = (place.as_type(arithmetic.inputs) if self.interleaves else place).load(size).to(arithmetic.inputs)
+                x = opaque(x) if x.dtype == I16 and arithmetic.is_wide else x  # or LLVM widens each half apart
+                for (row, pattern), tap in product(enumerate(patterns), range(taps)):
                     pixel, between = divmod(column - tap * dilation, stride)
-                    if pattern and not between and 0 <= pixel < self.pixels:
-                        first = (geometry.patterns.index(pattern) * taps + tap) * self.parts
-                        for position in range(first, first + self.parts):
-                            totals[pixel] = multiply_add(totals[pixel], x, weight(position))
-            keep_order([total for totals in tile for total in totals])
+                    if not pattern or between or not 0 <= pixel < self.pixels:
+                        continue
+                    at, w = row * self.pixels + pixel, weight(geometry.patterns.index(pattern) * taps + tap)
+                    if not arithmetic.short_groups:
+                        tile[at] = multiply_add(tile[at], x, w)
+                        continue
+                    shorts[at], done = short_products(shorts.get(at), x, w), (pattern[0] or 0) * taps + tap + 1
+                    if done % arithmetic.short_groups == 0 or done == height * taps:
+                        tile[at] += opaque(shorts.pop(at)).to(I32)
+            keep_order([half for x in tile for half in (split(x, target.lanes) if arithmetic.is_wide else [x])])
         return tile

@@ -15,12 +15,22 @@ from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.products import (
     Arithmetic,
     add_pairs,
-    groups_per_load,
     multiply_add,
-    outer_products,
     swap_matrix_layout,
 )
-from armlet.backends.neon.vector.values import I32, Number, Value, constant, join, maximum, minimum, power_of_two
+from armlet.backends.neon.vector.tiles import groups_per_load, outer_products
+from armlet.backends.neon.vector.values import (
+    I32,
+    I64,
+    Number,
+    Value,
+    as_value,
+    constant,
+    join,
+    maximum,
+    minimum,
+    power_of_two,
+)
 
 _UNROLLED_GROUPS = 12
 
@@ -57,6 +67,10 @@ class Gemm(Kernel):
     """The weights were shifted to fit a byte, so each output also gains `correction` times the sum of its inputs."""
     prefetching_tiles: int = 0
     """This many of a panel's tiles each fetch a part of the next panel, for weights that start far from the core."""
+    has_extras: bool = False
+    """Some weights were too large for the arithmetic. Their rest is in `extra_lines`, from each panel's entry in
+    `extra_starts`, and `extra_places` has the run and the offset of each line's inputs.
+    """
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         short_rows, corrected = self.short_rows, self.corrected
@@ -114,7 +128,8 @@ class Gemm(Kernel):
         single_panel = isinstance(f.channels, int) and f.channels <= span
         channel = 0 if single_panel else maximum(minimum(place.panel * span, f.channels - span), 0)
         cursor = Cursor(f, self.expression, place.row, channel)
-        weights = f.weights + cursor.offset(columns - 1) + (place.panel * f.panel_stride if self.biased else channel)
+        matrix = cursor.offset(columns - 1)
+        weights = f.weights + matrix + (place.panel * f.panel_stride if self.biased else channel)
         if self.prefetching_tiles:
             part = f.panel_stride // self.prefetching_tiles
             ahead = weights + f.panel_stride + minimum(place.turn, self.prefetching_tiles - 1) * part
@@ -134,15 +149,25 @@ class Gemm(Kernel):
             flat = totals.get()
             return [flat[i * vectors : (i + 1) * vectors] for i in range(len(held))]
 
-        for offset, line, count, ends_short in self._groups(target, f, pixels):
+        def add_products(start: Pointer, lines: list[Pointer], spare: int = 0) -> None:
+            tile = current()
+            outer_products(arithmetic, tile, [start + i * f.x_stride for i in held], lines, spare)
+            totals.set([total for row in tile for total in row])
+
+        for offset, line, count, spare in self._groups(target, f, pixels):
             if self.prefetching_tiles:
                 share = f.line_stride // self.prefetching_tiles
                 for at in range(0, count * share, 64 // weights.dtype.itemsize):
                     (ahead + line * share + at).prefetch(level=2)
-            tile, start, first_line = current(), x + offset, weights + line * f.line_stride
-            lines = [first_line + g * f.line_stride for g in range(count)]
-            outer_products(arithmetic, tile, [start + i * f.x_stride for i in held], lines, ends_short)
-            totals.set([total for row in tile for total in row])
+            first_line = weights + line * f.line_stride
+            add_products(x + offset, [first_line + g * f.line_stride for g in range(count)], spare)
+        if self.has_extras:
+            starts = f.extra_starts + as_value(matrix) / f.panel_stride + place.panel
+            for extra in loop(starts[0], starts[1]):
+                run, at = (f.extra_places[2 * extra + i].to(I64) for i in range(2))
+                add_products(
+                    x + at + (0 if f.runs == 1 else f.run_offsets[run]), [f.extra_lines + extra * f.line_stride]
+                )
 
         results = [join(row) for row in (swap_matrix_layout(current()) if arithmetic.is_matrix else current())[:pixels]]
         results = add_pairs(results) if arithmetic.is_paired else results
@@ -152,16 +177,18 @@ class Gemm(Kernel):
         cells = [Cell(cursor.at(place.pixel, i), total) for i, total in enumerate(results)]
         apply(f, self.expression, cells, span, minimum(f.channels, span), neighbours=single_panel)
 
-    def _groups(self, target: Target, f: Frame, pixels: int) -> Iterator[tuple[Number, Number, int, bool]]:
-        """The loops of the sum. Each trip gets its offset in x, its first line, a count of groups, and `ends_short`."""
+    def _groups(self, target: Target, f: Frame, pixels: int) -> Iterator[tuple[Number, Number, int, int]]:
+        """The loops of the sum. Each trip gets its offset in x, its first line, a count of groups, and `spare`."""
         group = self.arithmetic.group
-        at_once = groups_per_load(self.arithmetic, target) * (
-            1 if pixels * self.vectors > 12 or self.arithmetic.sums_in_int16 else 2
-        )
+        at_once = groups_per_load(self.arithmetic, target)
+        if self.arithmetic.short_groups:
+            at_once = max(at_once, self.arithmetic.short_groups)
+        elif pixels * self.vectors <= 12:
+            at_once *= 2
         if not isinstance(f.depth, int):  # weights that are not constant: one run, in groups of one
             whole = f.depth - f.depth % at_once
-            yield from ((at, at, at_once, False) for at in loop(0, whole, at_once))
-            yield from ((at, at, 1, False) for at in (loop(whole, f.depth) if at_once > 1 else ()))
+            yield from ((at, at, at_once, 0) for at in loop(0, whole, at_once))
+            yield from ((at, at, 1, 0) for at in (loop(whole, f.depth) if at_once > 1 else ()))
             return
         groups, ends_short = -(-f.depth // group), f.depth % group != 0
         rest = (groups - ends_short) % at_once + ends_short
@@ -169,9 +196,9 @@ class Gemm(Kernel):
         for run in loop(0, f.runs, unroll=f.runs if small else 1):
             start = 0 if f.runs == 1 else f.run_offsets[run]
             for at in loop(0, groups - rest, at_once, unroll=max(4 // at_once, 1, _UNROLLED_GROUPS * small)):
-                yield start + at * group, run * groups + at, at_once, False
+                yield start + at * group, run * groups + at, at_once, 0
             if rest:
-                yield start + (groups - rest) * group, run * groups + groups - rest, rest, ends_short
+                yield start + (groups - rest) * group, run * groups + groups - rest, rest, -f.depth % group
 
     def _sum_inputs(self, target: Target, f: Frame, row: Value, begin: Value, end: Value, in_block: Value) -> None:
         """The correction for some pixels of a row. That of the block's first pixel goes to `sums[self.pixels]`."""

@@ -19,7 +19,7 @@ def zero_point_as(info: TensorInfo, dtype: str) -> int:
 
 
 def with_preferred_sign(graph: Graph, target: Target) -> Graph:
-    if not target.dot and target.family != "arm":
+    if target.family == "portable":
         return graph
     # Layers that move stored values tie their tensors to one type, and layers that read the bits pin it.
     ties: dict[Tensor, list[Tensor]] = {}

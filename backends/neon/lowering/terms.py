@@ -16,6 +16,8 @@ from armlet.graph.sizes import is_symbolic, same
 from armlet.graph.tensor import Shape, TensorInfo
 
 F32 = np.dtype(np.float32)
+_SHORT_STEPS = 32_000
+"""With a zero point and any rounding error, so many still fit int16."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,8 +140,12 @@ class Unrounded:
     term: Term
     low: int
     high: int
-    bounded: bool
-    """It is never NaN, and below 2**30."""
+    bound: float
+    """On the size of the term. Only an infinite bound allows a NaN."""
+
+    @property
+    def bounded(self) -> bool:
+        return bool(self.bound < 2**30)
 
     def clamped(self, low: int, high: int) -> Unrounded:
         return replace(self, low=min(max(self.low, low), high), high=min(max(self.high, low), high))
@@ -150,7 +156,7 @@ Lazy = Term | Unrounded
 
 def steps(term: Term, info: TensorInfo, bound: float = np.inf) -> Unrounded:
     limits = np.iinfo(info.dtype)
-    return Unrounded(term, limits.min, limits.max, bool(bound < 2**30))
+    return Unrounded(term, limits.min, limits.max, bound)
 
 
 def stored(value: Lazy, info: TensorInfo) -> Term:
@@ -159,7 +165,9 @@ def stored(value: Lazy, info: TensorInfo) -> Term:
         return value
     limits, zero_point = np.iinfo(info.dtype), info.zero_point
     zero = [load(View.of(np.array(zero_point, np.int32)))] if zero_point else []
-    term = value.term.apply("encode", *zero, dtype=info.dtype, detail=[value.bounded])
+    short = info.dtype.itemsize == 1 and bool(value.bound < _SHORT_STEPS)
+    promises = [value.bounded, short, short and zero_point % 2 == 0]
+    term = value.term.apply("encode", *zero, dtype=info.dtype, detail=promises)
     term = term.apply("at_least", value.low) if value.low > limits.min else term
     return term.apply("at_most", value.high) if value.high < limits.max else term
 

@@ -10,15 +10,34 @@ from armlet.backends.neon.lowering.terms import Epilogue
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.lowering.walk import always_tabled, walk
 from armlet.backends.neon.program import SLACK
-from armlet.backends.neon.rules.packing import Weights, panel_channels, with_bias
+from armlet.backends.neon.rules.packing import Weights, panel_channels, prepare, with_bias
 from armlet.backends.neon.rules.patches import window_rows
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.products import Arithmetic, of_bytes
 from armlet.graph.sizes import is_symbolic, maximum, scaled
+from armlet.graph.tensor import TensorInfo
 from armlet.host.memory import aligned
 from armlet.ops.window import WindowAxis
 
 MOST_TAPS = 1024
 _MOST_PRODUCTS = 450
 """In one tile: past this, its code outgrows the instruction cache."""
+
+
+def depthwise_weights(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray | None) -> Weights:
+    """`values` are [channels, taps]."""
+    is_baseline, largest = target.family == "arm" and not target.dot, np.abs(values).max()
+    as_bytes = of_bytes(target) if target.dot and largest <= 255 else None
+    if is_baseline and x.dtype == np.int8 and largest <= 127:
+        # A 16-bit sum takes as many taps in a row as every channel's weights allow.
+        sizes, taps = np.abs(values), values.shape[1]
+        fits = (n for n in range(min(taps, 9), 0, -1) if np.add.reduceat(sizes, range(0, taps, n), 1).max() <= 255)
+        as_bytes = Arithmetic("int8", "int8", "int32", short_groups=next(fits))
+    weights = prepare(target, x, values, bias, as_bytes)
+    is_wide = (
+        target.family == "arm" and weights.arithmetic.group == 1 and weights.arithmetic.weights in ("int8", "int16")
+    )
+    return weights._replace(arithmetic=weights.arithmetic._replace(is_wide=is_wide))
 
 
 def _geometry(axes: Sequence[WindowAxis], group: int) -> Geometry:
@@ -46,8 +65,8 @@ def _parts(values: np.ndarray, dtype: str) -> list[np.ndarray]:
     return parts
 
 
-def _pack(weights: Weights, geometry: Geometry, lanes: int, vectors: int) -> tuple[np.ndarray, int]:
-    """The packed weights, and the number of parts."""
+def _pack(weights: Weights, geometry: Geometry, lanes: int, vectors: int) -> tuple[np.ndarray, np.ndarray]:
+    """The packed weights, and the number of parts that each block of `vectors` needs."""
     channels, (height, width) = len(weights.values), geometry.window
     parts = np.stack(_parts(weights.values, weights.arithmetic.weights)).reshape(-1, channels, height, width)
     padded = np.pad(parts, [(0, 0), (0, 0), (0, 1), (0, 0)]).astype(weights.arithmetic.weights)
@@ -55,7 +74,8 @@ def _pack(weights: Weights, geometry: Geometry, lanes: int, vectors: int) -> tup
     chosen = panel_channels(channels, lanes * vectors).reshape(-1, lanes)
     # [part, vector, lane, pattern, member, column] to [vector, pattern, column, part, lane, member]
     lines = padded[:, :, taps][:, chosen].transpose(1, 3, 5, 0, 2, 4)
-    return with_bias(weights.bias[chosen], lines), len(parts)
+    needed = parts[:, chosen.reshape(-1, lanes * vectors)].any((2, 3, 4)).sum(0)
+    return with_bias(weights.bias[chosen], lines), np.maximum(needed, 1).astype(np.int64)
 
 
 def emit_depthwise(
@@ -65,13 +85,15 @@ def emit_depthwise(
     target, arithmetic, varies = context.target, weights.arithmetic, is_symbolic(*axes[1])
     (down, across), channels, lanes = axes, x.shape[-1], arithmetic.lanes(target)
     geometry = _geometry(axes, arithmetic.group)
-    interleaves = x.dtype.kind != "f"
+    interleaves = arithmetic.group > 1
     vectors = 2 if interleaves and channels >= 2 * lanes and -channels % (2 * lanes) < max(lanes, channels // 8) else 1
-    packed, parts = _pack(weights, geometry, lanes, vectors)
+    packed, block_parts = _pack(weights, geometry, lanes, vectors)
+    parts = int(block_parts.max())
     products = len(geometry.lines) * across.window * parts
     # The weights for one line of inputs stay in registers beside the tile.
-    room = min(target.registers - 4 - geometry.rows * across.window * parts, target.registers // 2)
-    most = max(1, min(max(room, 8), _MOST_PRODUCTS * geometry.rows // products // 2) // geometry.rows // vectors)
+    room = min(target.registers - 4 - geometry.rows * across.window, target.registers // 2)
+    room = 6 if arithmetic.is_wide else max(room, 8)  # such an accumulator is two registers, and its 16-bit sum a third
+    most = max(1, min(room, _MOST_PRODUCTS * geometry.rows // products // 2) // geometry.rows // vectors)
     if varies:
         pixels = min(most, 4)
     else:
@@ -98,6 +120,8 @@ def emit_depthwise(
         "top": down.before,
         "left": context.size(across.before),
     }
+    if parts > 1:
+        fields = {**fields, "block_parts": block_parts}
     if interleaves:
         unit = np.dtype(arithmetic.inputs).itemsize * arithmetic.group
         stride = aligned((across.before + across.size + right) * channels * unit + SLACK)
@@ -107,7 +131,7 @@ def emit_depthwise(
         arithmetic, geometry, pixels, vectors, parts, plan.expression, () if interleaves else tuple(edges), varies
     )
     output = epilogue.views[0]
-    cycles = scaled(output.size, (products / 2 / geometry.rows + 3) / lanes)
+    cycles = scaled(output.size, (products / parts * block_parts.mean() / 2 / geometry.rows + 3) / lanes)
     rows = window_rows(output, x, down, tasks_per_row=1)
     context.emit(
         kernel, fields, plan.rows, cycles, geometry.rows * geometry.gap, rows, output.size * down.window * across.window

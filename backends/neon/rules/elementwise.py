@@ -38,7 +38,7 @@ def _by_table(context: Context, layer: Layer, must: bool) -> Lazy | None:
     if (table == np.clip(shifted, low, high)).all():
         if isinstance(value, Unrounded):
             moved = output.zero_point - x.info.zero_point
-            return Unrounded(value.term, value.low + moved, value.high + moved, value.bounded).clamped(low, high)
+            return Unrounded(value.term, value.low + moved, value.high + moved, value.bound).clamped(low, high)
         limits = np.iinfo(output.dtype)
         if x.dtype.itemsize == output.dtype.itemsize and shifted.min() == limits.min:
             if x.dtype != output.dtype:

@@ -5,9 +5,10 @@ import numpy as np
 from armlet.backends.neon.kernels.embedding import PanelRows
 from armlet.backends.neon.lowering.context import STATUS, Context, Fields
 from armlet.backends.neon.lowering.mapping import dense
-from armlet.backends.neon.rules.gemm import narrow_vectors, pack_panels
+from armlet.backends.neon.rules.gemm import pack_panels
 from armlet.backends.neon.rules.narrowing import held_narrow
 from armlet.backends.neon.rules.packing import prepare
+from armlet.backends.neon.rules.tiles import narrow_vectors
 from armlet.graph import Layer, Tensor
 from armlet.ops.indexing import Gather
 from armlet.ops.linear import MatMul
@@ -38,11 +39,11 @@ def emit_tied_embedding(context: Context, op: Gather, layer: Layer) -> bool:
         return False
     if not table.flags.f_contiguous and not any(_is_tied(table, other) for other in context.graph.layers):
         return False
-    weights = held_narrow(context, prepare(context.target, x.info, table[None], None, False))
+    weights = held_narrow(context, prepare(context.target, x.info, table[None], None, None))
     if not weights.arithmetic.widens:
         return False
     span = narrow_vectors(context.target, len(table)) * context.target.lanes
-    packed, y = pack_panels(weights, weights.arithmetic, 1, span, 0), context.output(layer.outputs[0])
+    (packed, _), y = pack_panels(context.target, weights, weights.arithmetic, 1, span), context.output(layer.outputs[0])
     fields = {"weights": packed, "panel_stride": packed.shape[1], "depth": table.shape[1], "y": y}
     context.emit(
         PanelRows(span),

@@ -6,10 +6,13 @@ import numpy as np
 
 from armlet.backends.neon.lowering.signs import zero_point_as
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.products import Arithmetic, of_bytes, of_int16, plain
+from armlet.backends.neon.vector.products import Arithmetic, of_int16, plain
+from armlet.backends.neon.vector.quantized import ROUNDER
 from armlet.graph.quantization import centered
 from armlet.graph.tensor import TensorInfo
 from armlet.host.memory import allocate
+
+RAISE = int(np.float32(ROUNDER).view(np.int32))
 
 
 class Weights(NamedTuple):
@@ -22,6 +25,10 @@ class Weights(NamedTuple):
     """On the size of any sum."""
     late_bias: np.ndarray | None = None
     """A bias that is left out of the accumulators: one that could overflow them, or that of narrow floats."""
+    shift: int = 0
+    """What is taken from every weight to make it a byte."""
+    is_raised: bool = False
+    """The bias also holds `RAISE`. A sum's bits are then those of the float `ROUNDER` plus the true sum."""
 
 
 def true_values(weights: np.ndarray, info: TensorInfo) -> np.ndarray:
@@ -30,25 +37,31 @@ def true_values(weights: np.ndarray, info: TensorInfo) -> np.ndarray:
     return centered(weights, info)
 
 
-def prepare(target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray | None, bytes_fit: bool) -> Weights:
-    """`values` come from `true_values`. `bytes_fit` says that the kernel can multiply them as bytes."""
+def prepare(
+    target: Target, x: TensorInfo, values: np.ndarray, bias: np.ndarray | None, as_bytes: Arithmetic | None
+) -> Weights:
+    """`values` come from `true_values`. `as_bytes` is how the kernel would multiply them by bytes, if it can."""
     given, bias = bias, np.broadcast_to(0 if bias is None else bias, values.shape[:-1])
     if values.dtype.kind == "f":
         return Weights(plain(values.dtype.name), values, bias.astype(values.dtype), np.inf)
     limits = np.iinfo(x.dtype)
-    largest = max(limits.max - x.zero_point, x.zero_point - limits.min)
-    sizes = np.abs(values).sum(-1, np.float64)
-    bound, late_bias = float((sizes * float(largest) + np.abs(bias.astype(np.float64))).max(initial=0)), None
-    if bound >= 2**31 > sizes.max() * float(largest) and x.is_real and bound < 2**53:
+    # Each input is within `reach` of the middle of its range.
+    reach, middle = (limits.max - limits.min) / 2, (limits.max + limits.min) / 2 - x.zero_point
+    spread, centre = np.abs(values).sum(-1, np.float64) * reach, values.sum(-1, np.float64) * middle
+    bound, late_bias = float((spread + np.abs(centre + bias)).max(initial=0)), None
+    if bound >= 2**31 > (spread + np.abs(centre)).max() and x.is_real and bound < 2**53:
         bias, late_bias = np.zeros_like(bias), given
     fits = bound < 2**31 or late_bias is not None
     if x.dtype.name not in ("int8", "uint8", "int16") or np.abs(values).max(initial=0) >= 2**15 or not fits:
         arithmetic = plain("int32" if fits or (x.dtype == np.int32 and not x.is_real) else "int64")
     else:
-        arithmetic = of_bytes(target) if x.dtype.itemsize == 1 and bytes_fit else of_int16(target)
+        arithmetic = as_bytes if x.dtype.itemsize == 1 and as_bytes else of_int16(target)
     # The input's zero point moves into the bias. Sums on the way may wrap round; the last one fits.
     folded = bias.astype(np.int64) - zero_point_as(x, arithmetic.inputs) * values.sum(-1, np.int64)
-    return Weights(arithmetic, values, folded.astype(arithmetic.accumulator), bound, late_bias)
+    # Arm converts to float in one of its two pipes, at half the rate, where it subtracts in both.
+    is_raised = target.family == "arm" and x.is_real and bound < 2**22
+    folded = (folded + RAISE * is_raised).astype(arithmetic.accumulator)
+    return Weights(arithmetic, values, folded, bound, late_bias, is_raised=is_raised)
 
 
 def panel_channels(channels: int, span: int) -> np.ndarray:

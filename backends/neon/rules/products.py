@@ -11,12 +11,14 @@ from armlet.backends.neon.lowering.signs import zero_point_as
 from armlet.backends.neon.lowering.table import lowers
 from armlet.backends.neon.lowering.terms import Emit, Epilogue, Lazy, Term, literal, load, rescale, result
 from armlet.backends.neon.lowering.views import View
-from armlet.backends.neon.rules.depthwise import MOST_TAPS, emit_depthwise
-from armlet.backends.neon.rules.gemm import Patches, byte_shift, emit_gemm, matrix_numbers
+from armlet.backends.neon.rules.byte_weights import byte_form
+from armlet.backends.neon.rules.depthwise import MOST_TAPS, depthwise_weights, emit_depthwise
+from armlet.backends.neon.rules.gemm import Patches, emit_gemm, matrix_numbers
 from armlet.backends.neon.rules.narrowing import held_narrow
-from armlet.backends.neon.rules.packing import Weights, prepare, true_values
+from armlet.backends.neon.rules.packing import RAISE, Weights, prepare, true_values
 from armlet.backends.neon.rules.patches import converted, mostly_padding, padded, runs_of, window_rows
 from armlet.backends.neon.rules.winograd import best_side, emit_winograd
+from armlet.backends.neon.vector.quantized import ROUNDER
 from armlet.graph import Layer, Tensor
 from armlet.graph.quantization import multiplier, parameters
 from armlet.graph.sizes import same
@@ -63,10 +65,20 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
     else:
         total = result(weights.arithmetic.accumulator if isinstance(weights, Weights) else weights.dtype, emit)
     bound = weights.bound if isinstance(weights, Weights) else 2.0**63
+    adds_bias = len(layer.inputs) > 2 and not (
+        isinstance(weights, Weights) and _constant_bias(context, layer) is not None
+    )
+    if isinstance(weights, Weights) and weights.is_raised:
+        as_float = output.is_real and not adds_bias
+        total = (
+            total.reinterpret(np.float32).apply("sub", literal(ROUNDER, np.float32))
+            if as_float
+            else total.apply("sub", RAISE)
+        )
     if isinstance(weights, Weights) and weights.late_bias is not None:
         exact = np.float64 if output.is_real else np.int64  # the first converts to float32 more quickly
         total = (total if x.dtype.kind == "f" else total.cast(exact)).apply("add", weights.late_bias.ravel())
-    if len(layer.inputs) > 2 and not (isinstance(weights, Weights) and _constant_bias(context, layer) is not None):
+    if adds_bias:
         total, bound = total if x.dtype.kind == "f" else total.cast(np.int64), 2.0**63
         total = total.apply("add", load(context.view(layer.inputs[2])).cast(total.dtype))
     return (
@@ -74,18 +86,18 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
     )
 
 
-def _reads_past(context: Context, weights: Weights | View, depth: int) -> bool:
+def _reads_past(weights: Weights | View, depth: int) -> bool:
     """A run of bytes is read to the end of its last register, and the sum of the inputs reads whole vectors."""
     if not isinstance(weights, Weights) or weights.arithmetic.group == 1:
         return False
-    return depth % 16 != 0 or (
-        weights.arithmetic.weights == "int8" and bool(byte_shift(context.target, weights.values))
-    )
+    return depth % 16 != 0 or weights.shift != 0
 
 
 def _gemm_weights(context: Context, layer: Layer, values: np.ndarray, bias: np.ndarray | None) -> Weights:
-    fits = values.dtype.kind != "f" and byte_shift(context.target, values) is not None
-    return held_narrow(context, prepare(context.target, layer.inputs[0].info, values, bias, fits))
+    x = layer.inputs[0].info
+    as_bytes, shift = (x.dtype.itemsize == 1 and byte_form(context.target, values)) or (None, 0)
+    weights = prepare(context.target, x, values, bias, as_bytes)
+    return held_narrow(context, weights._replace(shift=shift) if weights.arithmetic == as_bytes else weights)
 
 
 @lowers(MatMul, "leader", _declines)
@@ -102,7 +114,7 @@ def matmul(context: Context, op: MatMul, layer: Layer) -> Lazy:
     def emit(epilogue: Epilogue) -> None:
         assert weights is not None
         if isinstance(weights, Weights):
-            x = converted(context, context.view(a), weights.arithmetic.inputs, _reads_past(context, weights, depth))
+            x = converted(context, context.view(a), weights.arithmetic.inputs, _reads_past(weights, depth))
             matrices = matrix_numbers(b.shape[:-2], shape)
         else:
             x = (
@@ -126,7 +138,7 @@ def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
     if depth and known is not None:
         values = true_values(known, filters.info).reshape(channels, depth)
         if filters.shape[-1] == 1 and op.groups > 1 and len(axes) <= 2 and depth <= MOST_TAPS:
-            rows = prepare(context.target, x.info, values, bias, context.target.dot and np.abs(values).max() <= 255)
+            rows = depthwise_weights(context.target, x.info, values, bias)
             if (
                 rows.arithmetic.accumulator in ("float32", "float64")
                 or rows.arithmetic.inputs != rows.arithmetic.accumulator
@@ -191,7 +203,7 @@ def _dense_conv(
     if any(not same(axis.before, 0) or axis.reach > axis.size for axis in axes):
         view = padded(context, view, axes, dtype, zero_point)
     else:
-        view = converted(context, view, dtype, _reads_past(context, weights, depth))
+        view = converted(context, view, dtype, _reads_past(weights, depth))
     strides = [view.strides[0], *(axis.stride * step for axis, step in zip(axes, view.strides[1:-1], strict=True))]
     matrices = [0] * len(strides)
     if groups > 1:

@@ -12,6 +12,7 @@ from armlet.backends.neon.vector.flow import loop, when
 from armlet.backends.neon.vector.values import (
     BOOL,
     I32,
+    I64,
     U8,
     Number,
     Value,
@@ -141,6 +142,39 @@ def opaque(x: Value) -> Value:
     if target().family != "arm":
         return x
     return x.like(builder().asm(ir.FunctionType(x.ir.type, [x.ir.type]), "", "=w,0", [x.ir], side_effect=False))
+
+
+def all_at_once(loaded: Sequence[Value]) -> list[Value]:
+    """The same Neon registers, none of which is used until all are loaded."""
+    if len(loaded) == 1:
+        return list(loaded)
+    kinds, numbers = [x.ir.type for x in loaded], range(len(loaded))
+    constraints = ",".join(["=w"] * len(loaded) + [*map(str, numbers)])
+    both = builder().asm(
+        ir.FunctionType(ir.LiteralStructType(kinds), kinds), "", constraints, [x.ir for x in loaded], True
+    )
+    return [x.like(builder().extract_value(both, i)) for i, x in enumerate(loaded)]
+
+
+def load_four(place: Pointer) -> list[Value]:
+    """Four whole Neon registers, in one instruction."""
+    words = llvm_type(I32, 4)
+    loaded = call("llvm.aarch64.neon.ld1x4.v4i32.p0", ir.LiteralStructType([words] * 4), place.ir)
+    return [Value(builder().extract_value(loaded, i), I32, 4).bits_as(place.dtype) for i in range(4)]
+
+
+def load_halves(place: Pointer) -> tuple[Value, Value]:
+    """16 bytes on Arm: the lower half in a vector register, and the upper in an integer one."""
+    words = place.as_type(I64)
+    upper = words[1]
+    kind = ir.FunctionType(upper.ir.type, [upper.ir.type])
+    return resize(words.as_type(I32).load(2), 4).bits_as(I64), upper.like(
+        builder().asm(kind, "", "=r,0", [upper.ir], False)
+    )
+
+
+def with_upper_half(lower: Value, upper: Value) -> Value:
+    return lower.like(builder().insert_element(opaque(lower).ir, upper.ir, ir.IntType(32)(1)))
 
 
 def gather(places: list[Pointer]) -> Value:

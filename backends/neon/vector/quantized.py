@@ -4,6 +4,7 @@ import numpy as np
 
 from armlet.backends.neon.vector.memory import Pointer, gather
 from armlet.backends.neon.vector.values import (
+    F32,
     I16,
     I32,
     I64,
@@ -36,9 +37,19 @@ def round_to_even(x: Value) -> Value:
     return x + ROUNDER - ROUNDER
 
 
-def encode(steps: Value, zero_point: Value | None, dtype: np.dtype, bounded: bool) -> Value:
-    """Round, add the zero point and saturate to an 8- or 16-bit type. `bounded` promises no NaN, and below 2**30."""
+def encode(
+    steps: Value, zero_point: Value | None, dtype: np.dtype, bounded: bool, short: bool = False, even: bool = False
+) -> Value:
+    """Round, add the zero point and saturate to an 8- or 16-bit type. `bounded` promises no NaN, and below 2**30.
+
+    `short` promises that the result fits int16 before it saturates, and `even` that the zero point is even.
+    """
     family = target().family
+    if family == "arm" and short:
+        # Conversions and narrowing each have one pipe, and additions two. An even addend leaves ties as they were.
+        rounder = zero_point.to(F32) + ROUNDER if zero_point is not None and even else ROUNDER
+        shorts = (steps + rounder).bits_as(I32).to(I16)
+        return _saturate(shorts if zero_point is None or even else shorts + zero_point.to(I16), dtype)
     if family == "portable" or (family == "x86" and not bounded) or dtype.itemsize == 2:
         steps = at_most(at_least(steps if bounded else without_nan(steps), -(2.0**17)), 2.0**17)
     words = by_register(_nearest_integer, steps)

@@ -1,0 +1,72 @@
+"""Products of bytes are exact whatever the weights, on the inputs that push a 16-bit sum furthest."""
+
+import numpy as np
+import pytest
+
+import armlet
+from armlet import Network, Quantization, TensorInfo, ops
+from armlet.backends.neon.rules.byte_weights import byte_form, fitted
+from armlet.backends.neon.targets import find_target
+from armlet.backends.neon.vector.products import of_bytes
+from tests.backends.parity import runnable_targets
+
+
+def with_outliers(shape, largest=128, spread=6):
+    """Small weights, and a few runs of the largest ones, of each sign."""
+    rng = np.random.default_rng(0)
+    values = rng.normal(0, spread, shape).astype(np.int32)
+    for i, start in enumerate(rng.integers(values.size, size=4)):
+        values.flat[start : start + 17] = [-largest, min(largest, 127)][i % 2]
+    return values
+
+
+@pytest.mark.parametrize(
+    ("core", "values", "form"),
+    [
+        ("avx2", with_outliers((256, 512)), (2, 0)),
+        ("cortex-a53", with_outliers((256, 512)), (4, 0)),
+        ("cortex-a72", with_outliers((256, 512)), (1, 0)),
+        ("cortex-a76", with_outliers((256, 512), 200), (0, 0)),
+        ("cortex-a76", np.arange(4096).reshape(16, 256) % 256, (0, 128)),
+        ("cortex-a53", np.full((16, 64), 127), (1, 0)),
+        ("avx2", np.full((16, 64), 127), None),
+        ("cortex-a76", np.full((16, 64), 300), None),
+    ],
+)
+def test_the_weights_choose_the_length_of_a_sum_and_the_shift(core, values, form):
+    chosen = byte_form(find_target(core), values)
+    assert (chosen and (chosen[0].short_groups, chosen[1])) == form
+
+
+@pytest.mark.parametrize(("core", "groups"), [("avx2", 1), ("avx2", 2), ("neon", 1), ("neon", 4), ("cortex-a76", 0)])
+def test_no_weight_is_lost_between_the_panels_and_their_extra_lines(core, groups):
+    target, panels = find_target(core), np.random.default_rng(0).integers(-255, 256, (3, 8, 2, 44))
+    lines, extras = fitted(target, of_bytes(target, groups), panels)
+    for panel, own, start, end in zip(panels, lines, extras.starts, extras.starts[1:], strict=False):
+        assert own.sum() + extras.lines[start:end].sum() == panel.sum()
+        assert np.abs(own, dtype=int).sum() + np.abs(extras.lines[start:end], dtype=int).sum() == np.abs(panel).sum()
+
+
+@pytest.mark.aarch64
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize(("largest", "spread", "depth"), [(128, 6, 256), (200, 6, 251), (128, 30, 254)])
+def test_inputs_that_line_up_with_the_weights_give_exact_sums(target, largest, spread, depth):
+    values = np.clip(with_outliers((96, depth), largest, spread), -largest, 255 - largest)
+    x = np.concatenate([np.where(values > 0, 255, 0), np.where(values < 0, 255, 0)]).astype(np.uint8)
+    net = Network()
+    weights = net.constant((values.T + largest).astype(np.uint8), quantization=Quantization(1.0, largest))
+    source = net.input("x", x.shape, "uint8", Quantization(1.0, 3))
+    net.output("y", net.layer(ops.MatMul(), source, weights, like=TensorInfo((), "float32")))
+    got = armlet.load(net, ["neon"], target=target).run(x)["y"]
+    np.testing.assert_array_equal(got, (x.astype(np.int64) - 3) @ values.T)
+
+
+@pytest.mark.aarch64
+@pytest.mark.parametrize(("zero_point", "scale"), [(0, 2.0), (-127, 2.0), (5, 2.0), (-128, 2.0**-9)])
+def test_requantised_ties_go_to_even_and_large_sums_saturate(zero_point, scale):
+    net, x = Network(), np.arange(-128, 128, dtype=np.int8).reshape(-1, 1)
+    values = np.arange(-7, 9, dtype=np.int8)[None]
+    operands = net.input("x", x.shape, "int8", Quantization(1.0)), net.constant(values, quantization=Quantization(1.0))
+    net.output("y", net.layer(ops.MatMul(), *operands, like=TensorInfo((), "int8", Quantization(scale, zero_point))))
+    want = np.clip(np.rint(x.astype(int) * values / scale) + zero_point, -128, 127)
+    np.testing.assert_array_equal(armlet.load(net, ["neon"]).run(x)["y"], want)
