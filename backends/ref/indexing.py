@@ -1,5 +1,6 @@
 """Layers that address elements through indices."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -17,6 +18,8 @@ from armlet.ops.indexing import (
     GatherND,
     Overwrite,
     Resample,
+    Sample,
+    ScatterElements,
     ScatterND,
     UpdateSlice,
 )
@@ -70,6 +73,31 @@ def scatter_nd(op: ScatterND, layer: Layer, x: np.ndarray, indices: np.ndarray, 
     slices = to_real(slices, info)
     combine[op.function].at(slices, positions, to_real(updates, info))
     return from_real(slices, info).reshape(x.shape)
+
+
+@implements(ScatterElements)
+def scatter_elements(
+    op: ScatterElements, layer: Layer, x: np.ndarray, indices: np.ndarray, updates: np.ndarray
+) -> np.ndarray:
+    places = np.indices(indices.shape)
+    places[op.axis] = checked(indices, x.shape[op.axis], from_end=True)
+    return scatter_nd(ScatterND(op.function), layer, x, np.moveaxis(places, 0, -1), updates)
+
+
+@implements(Sample)
+def sample(op: Sample, layer: Layer, x: np.ndarray, *tables: np.ndarray) -> np.ndarray:
+    combine, start = (np.add, 0) if op.function == "sum" else (np.maximum, -np.inf)
+    y = np.full(layer.outputs[0].shape, start, x.dtype)
+    axes = [
+        list(zip(np.clip(cells, 0, extent - 1), weights[..., None], strict=True))
+        for cells, weights, extent in zip(tables[::2], tables[1::2], x.shape, strict=False)
+    ]
+    for taps in itertools.product(*axes) if y.size else ():
+        product = np.ones((), x.dtype)
+        for _, weight in taps:
+            product = np.where(product == 0, 0, product * weight)
+        combine(y, np.where(product == 0, 0, x[tuple(cell for cell, _ in taps)] * product), out=y)
+    return y
 
 
 def _window(x: np.ndarray, axes: Sequence[int], shape: Sequence[int], starts: Sequence[np.ndarray]) -> np.ndarray:

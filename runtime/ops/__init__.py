@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from armlet.ops.indexing import Gather as Gather
     from armlet.ops.indexing import GatherND as GatherND
     from armlet.ops.indexing import Resample as Resample
+    from armlet.ops.indexing import Sample as Sample
+    from armlet.ops.indexing import ScatterElements as ScatterElements
     from armlet.ops.indexing import ScatterND as ScatterND
     from armlet.ops.linear import MatMul as MatMul
     from armlet.ops.movement import BroadcastTo as BroadcastTo
@@ -74,7 +76,8 @@ FAMILIES = {
     "dense": "Activation AddMulAdd FakeQuantization Fill FullyConnected",
     "detection": "DetectionPostProcess SelectBoxes",
     "elementwise": "Cast Dequantize Elementwise Quantize Reinterpret",
-    "indexing": "Append Coordinates DynamicSlice Gather GatherND Overwrite Resample ScatterND UpdateSlice",
+    "indexing": "Append Coordinates DynamicSlice Gather GatherND Overwrite Resample Sample ScatterElements "
+    "ScatterND UpdateSlice",
     "linear": "MatMul",
     "movement": "BroadcastTo Concat Count Pad Rank Reshape Shape Sizes StridedSlice Transpose",
     "nested": "Branch Nested Repeat",

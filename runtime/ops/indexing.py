@@ -7,7 +7,7 @@ import numpy as np
 
 from armlet.errors import expect
 from armlet.graph.descriptor import Op, require_per_tensor
-from armlet.graph.tensor import Shape, TensorInfo, normalize_axes, normalize_axis
+from armlet.graph.tensor import Shape, TensorInfo, broadcast_shapes, normalize_axes, normalize_axis
 from armlet.ops.base import require_choice, require_indices, require_real
 
 
@@ -55,11 +55,30 @@ class ScatterND(Op):
     from_end: bool = True
 
     def infer(self, x: TensorInfo, indices: TensorInfo, updates: TensorInfo) -> TensorInfo:
-        require_choice("function", self.function, "update", "add", "sub", "mul", "max", "min")
-        expect(x.dtype.kind != "b" or self.function != "sub", "a numeric tensor to subtract from", x)
-        wanted = GatherND().infer(x, indices)
-        expect(updates == wanted, f"updates of {wanted}", updates)
+        _check_updates(self.function, updates, GatherND().infer(x, indices))
         return x
+
+
+@dataclass(frozen=True)
+class ScatterElements(Op):
+    """As `ScatterND`, for updates that keep their own place on every axis but one, where each has an index."""
+
+    axis: int = 0
+    function: str = "update"
+
+    def infer(self, x: TensorInfo, indices: TensorInfo, updates: TensorInfo) -> TensorInfo:
+        axis = normalize_axis(self.axis, x.rank)
+        _check_batches(x, indices, axis, axis)
+        fits = indices.rank == x.rank and indices.shape[axis + 1 :] == x.shape[axis + 1 :]
+        expect(fits, f"indices shaped as {x} on every axis but {axis}", indices)
+        _check_updates(self.function, updates, x.replace(shape=indices.shape))
+        return x
+
+
+def _check_updates(function: str, updates: TensorInfo, wanted: TensorInfo) -> None:
+    require_choice("function", function, "update", "add", "sub", "mul", "max", "min")
+    expect(wanted.dtype.kind != "b" or function != "sub", "a numeric tensor to subtract from", wanted)
+    expect(updates == wanted, f"updates of {wanted}", updates)
 
 
 def _check_window(x: TensorInfo, axes: Shape, shape: Shape, starts: Sequence[TensorInfo]) -> None:
@@ -170,3 +189,27 @@ class Resample(Op):
             expect(paired and (indices.dtype, weights.dtype) == (np.int32, np.float32), "tables of taps", indices)
             shape[axis] = indices.shape[0]
         return x.replace(shape=shape)
+
+
+@dataclass(frozen=True)
+class Sample(Op):
+    """Interpolation at positions that are data: (x, *tables) to [*positions, channels].
+
+    Each axis of x but the last has two tables [taps, *positions], which may broadcast along the positions: int64 cells,
+    and their weights. A sample is the "sum" or the "max", over every choice of one tap for each axis, of the channels
+    there times the product of the weights. A cell out of range stands for the nearest. Once the product is zero the
+    term is zero, whatever x holds.
+    """
+
+    function: str = "sum"
+
+    def infer(self, x: TensorInfo, *tables: TensorInfo) -> TensorInfo:
+        require_choice("function", self.function, "sum", "max")
+        expect(x.dtype in (np.float32, np.float64) and x.rank > 1, "float32 or float64 cells of channels", x)
+        expect(len(tables) == 2 * (x.rank - 1), f"two tables for each axis of {x} but the last", len(tables))
+        for cells, weights in zip(tables[::2], tables[1::2], strict=True):
+            paired = cells.rank == weights.rank == tables[0].rank > 1 and cells.shape[0] == weights.shape[0] > 0
+            expect(paired and (cells.dtype, weights.dtype) == (np.int64, x.dtype), "tables of taps", cells)
+        y = x.replace(shape=(*broadcast_shapes(*(table.shape[1:] for table in tables)), x.shape[-1]))
+        expect(x.size or not y.size, "cells to sample", x)
+        return y

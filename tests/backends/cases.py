@@ -254,6 +254,28 @@ def resample(d):
     return Case(ops.Resample(axes, indices, weights), [d.real(shape, dtype)], d.like(dtype))
 
 
+def sample(d):
+    dtype, positions = d.one("float32", "float32", "float64"), [d.one(*PIXELS) for _ in range(d.number(1, 3))]
+    x = d.plain((*(d.number(1, 6) for _ in range(d.number(1, 3))), d.one(*EDGES, 300)), dtype, special=d.chance())
+    tables = []
+    for extent in x.info.shape[:-1]:
+        taps = d.one(1, 2, 2, 4, 5)
+        cells, weights = ((taps, *(d.one(n, n, 1) for n in positions)) for _ in range(2))
+        weights = (d.rng.uniform(0, 2 / taps, weights) * (d.rng.random(weights) < 0.8)).astype(dtype)
+        tables += [TensorHandle.wrap(d.rng.integers(-2, extent + 2, cells)), TensorHandle.wrap(weights)]
+    return Case(ops.Sample(d.one("sum", "sum", "max")), [x, *tables])
+
+
+def scatter_elements(d):
+    shape, dtype, axis = d.shape(3), d.one(*PLAIN), d.number(-3, 2)
+    own = list(shape)
+    own[axis] = d.one(1, 5, 40)
+    indices = d.rng.integers(-shape[axis], shape[axis], own, d.one(np.int32, np.int64))
+    sums = d.chance() and dtype not in ("bool", "float16")
+    op = ops.ScatterElements(axis, d.one("add", "mul", "max", "min") if sums else "update")
+    return Case(op, [d.plain(shape, dtype), TensorHandle.wrap(indices), d.plain(tuple(own), dtype)])
+
+
 def rfft(d):
     return Case(ops.Rfft(), [d.plain((d.number(1, 7), d.one(1, 2, 13, 64, 100, 512)), "float32")])
 
@@ -415,7 +437,8 @@ CASES = {
     "Transposition": [transpose],
     "ArgAlongRows": [lambda d: arg_min_max(d, inner=True)],
     "ArgAcrossRows": [lambda d: arg_min_max(d, inner=False)],
-    "Gathering": [gather, scatter],
+    "Gathering": [gather, scatter, scatter_elements],
+    "Sampling": [sample],
     "Point": [moving_window],
     "Locating": [coordinates],
     "Accumulate": [running_sum],

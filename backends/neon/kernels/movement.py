@@ -67,6 +67,7 @@ class Gathering(Kernel):
     """x is [outer, *extents, inner], and each of `count` indices is `depth` coordinates. A task is one outer and index.
 
     `outer_per_batch` outers in a row share their indices. An index out of range is reported in `status`, and not used.
+    `inner` may be cut into `parts`, each with an index of its own.
     """
 
     from_end: bool
@@ -96,6 +97,7 @@ class Gathering(Kernel):
             while task < f.last:
                 stop = (outer + 1) * f.count if (outer + 1) * f.count < f.last else f.last
                 at = (outer // f.outer_per_batch * f.count + task - outer * f.count) * f.depth
+                part = (task - outer * f.count) % f.parts
                 while task < stop:
                     position = outer
                     for axis in range(f.depth):
@@ -106,8 +108,8 @@ class Gathering(Kernel):
                                 f.status[0], f.status[1] = f.failure + axis, given
                             return
                         position = position * extent + index
-                    copy(f, task, position)
-                    task, at = task + 1, at + f.depth
+                    copy(f, task, position * f.parts + part)
+                    task, at, part = task + 1, at + f.depth, part + 1 if part + 1 < f.parts else 0
                 outer += 1
 
         return gathering

@@ -1,5 +1,7 @@
 """Picking the best of many: top k, non-maximum suppression and the end of an SSD. Each is one choice after another."""
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -21,6 +23,7 @@ from armlet.backends.neon.vector.values import (
     minimum,
     select,
     splat,
+    split,
 )
 
 
@@ -63,7 +66,7 @@ class Selection(Kernel):
     """Either "anchored", or "corners", of which each `rows_per_image` rows have their own."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
-        lanes = target.lanes
+        lanes, stretch = target.lanes, 32
 
         def score(f: Frame, row: Value, index: Value) -> Value:
             return f.scores[row * f.row_stride + index * f.stride]
@@ -72,12 +75,22 @@ class Selection(Kernel):
             nan_decides = a.differs(a) & b.equals(b) if self.nan_first else b.differs(b) & a.equals(a)
             return (a > b if self.largest else a < b) | nan_decides
 
+        def competing(f: Frame, row: Value, scores: Value) -> Value:
+            if self.pruned:  # a NaN on either side rules nothing out
+                return ~(scores < f.bounds[row] if self.largest else scores > f.bounds[row])
+            return scores >= f.least[0]
+
         @staged
         def competes(f: Frame, row: Value, index: Value) -> Value | int:
-            mine = score(f, row, index)
-            if self.pruned:  # a NaN on either side rules nothing out
-                return ~(mine < f.bounds[row] if self.largest else mine > f.bounds[row])
-            return mine >= f.least[0] if self.bounded else 1
+            return competing(f, row, score(f, row, index)) if self.pruned or self.bounded else 1
+
+        @staged
+        def hopeless(f: Frame, row: Value, index: Value) -> Value | int:
+            """Whether none of the next `stretch` scores competes, if they lie side by side."""
+            if not (self.pruned or self.bounded) or not isinstance(f.stride, int):
+                return 0
+            scores = (f.scores + row * f.row_stride + index).load(stretch)
+            return first_lane(functools.reduce(operator.or_, split(competing(f, row, scores), lanes))) >= lanes
 
         @staged
         def ranks_before(f: Frame, row: Value, a: Value, b: Value) -> Value:
@@ -110,9 +123,12 @@ class Selection(Kernel):
         def selection(f: Frame) -> None:
             for row in range(f.first, f.last):
                 size = 0
-                for index in range(f.count):
-                    f.heap[size] = index
-                    size += competes(f, row, index)
+                for start in range(0, f.count, stretch):
+                    whole = start + stretch <= f.count
+                    if not whole or not hopeless(f, row, start):
+                        for index in range(start, start + stretch if whole else f.count):
+                            f.heap[size] = index
+                            size += competes(f, row, index)
                 unsorted, kept = size // 2, 0
                 while size and kept < f.most:
                     if unsorted:

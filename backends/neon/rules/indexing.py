@@ -17,7 +17,17 @@ from armlet.backends.neon.rules.embedding import emit_tied_embedding
 from armlet.graph import Layer, Tensor
 from armlet.graph.formulas import Table
 from armlet.graph.sizes import same
-from armlet.ops.indexing import Append, Coordinates, DynamicSlice, Gather, GatherND, Overwrite, ScatterND, UpdateSlice
+from armlet.ops.indexing import (
+    Append,
+    Coordinates,
+    DynamicSlice,
+    Gather,
+    GatherND,
+    Overwrite,
+    ScatterElements,
+    ScatterND,
+    UpdateSlice,
+)
 
 
 @lowers(Gather, declines=uncomputable)
@@ -94,7 +104,7 @@ def coordinates(context: Context, op: Coordinates, layer: Layer) -> None:
     context.emit(Locating(), fields | {"extents": context.table(Table(1, x.shape))}, 1, x.size // 8 + 10 * y.size)
 
 
-def _declines_scatter(op: ScatterND, layer: Layer) -> str | None:
+def _declines_scatter(op: ScatterND | ScatterElements, layer: Layer) -> str | None:
     x = layer.inputs[0]
     if op.function != "update" and (x.quantization or x.dtype in (bool, np.float16)):
         return f"it scatters by {op.function} only plain numbers, and no float16"
@@ -109,10 +119,28 @@ def scatter(context: Context, op: ScatterND, layer: Layer) -> None:
     emit_gathering(context, GatherND(from_end=op.from_end), output, indices, updates, op.function)
 
 
+@lowers(ScatterElements, declines=_declines_scatter)
+def scatter_elements(context: Context, op: ScatterElements, layer: Layer) -> None:
+    (x, indices, updates), output = map(context.view, layer.inputs), context.output(layer.outputs[0])
+    copy(context, x, output)
+    if not updates.size:
+        return
+    # Exporters write `x[rows] = y` with the rows broadcast, and then one index moves a whole stretch.
+    axis = op.axis % len(x.shape)
+    while len(indices.shape) > axis + 1 and same(indices.strides[-1], 0):
+        indices = indices.along(len(indices.shape) - 1, 0)
+    indices, updates, parts = dense(context, indices), dense(context, updates), math.prod(indices.shape[axis + 1 :])
+    output = output._replace(shape=(*x.shape[: axis + 1], *x.shape[len(indices.shape) :]))
+    emit_gathering(context, Gather(axis, batch_dims=axis), output, indices, updates, op.function, parts)
+
+
 def emit_gathering(
-    context: Context, op: Gather | GatherND, x: View, indices: View, y: View, scatters: str = ""
+    context: Context, op: Gather | GatherND, x: View, indices: View, y: View, scatters: str = "", parts: int = 1
 ) -> None:
-    """All three are dense. `scatters` is a function of `ScatterND`, by which y goes into x instead."""
+    """All three are dense. `scatters` is a function of `ScatterND`, by which y goes into x instead.
+
+    With `parts`, that many indices in a row each move their own part of a slice, and x is shaped as if it had one.
+    """
     if isinstance(op, Gather):
         axis, depth, index_shape = op.axis % len(x.shape), 1, indices.shape[op.batch_dims :]
     else:
@@ -126,11 +154,12 @@ def emit_gathering(
         "extents": context.table(Table(1, (*extents, 0))),
         "depth": Fixed(depth),
         "inner": context.size(inner),
+        "parts": context.size(parts),
         "count": count,
         "outer_per_batch": math.prod(x.shape[op.batch_dims : axis]),
         "status": STATUS,
         "failure": context.index_failure(*((-n if op.from_end else 0, n - 1) for n in extents)),
     }
     tasks = math.prod(x.shape[:axis]) * count
-    grain = tasks if scatters else 1  # of two updates to one place the later must win, so one thread does them all
+    grain = count if scatters else 1  # of two updates to one place the later must win, so one thread does both
     context.emit(Gathering(op.from_end, scatters), fields, tasks, tasks * (96 + inner * x.dtype.itemsize) // 32, grain)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from armlet.backends.neon.kernels.resample import Interpolate
+from armlet.backends.neon.kernels.sampling import Sampling
 from armlet.backends.neon.lowering.context import Context, Fixed
 from armlet.backends.neon.lowering.mapping import copy, dense, reshaped, temporary
 from armlet.backends.neon.lowering.table import lowers, uncomputable
@@ -14,8 +15,8 @@ from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.lowering.walk import always_tabled, walk
 from armlet.graph import Layer
 from armlet.graph.quantization import multiplier
-from armlet.graph.sizes import maximum
-from armlet.ops.indexing import Resample
+from armlet.graph.sizes import at_most, maximum, same
+from armlet.ops.indexing import Resample, Sample
 
 
 class Taps(NamedTuple):
@@ -97,3 +98,27 @@ def _pass(
             copy(context, output.reshape(destination.shape), destination)
 
     return result(F32, emit), shape
+
+
+@lowers(Sample, "leader")
+def sample(context: Context, op: Sample, layer: Layer) -> Lazy:
+    (x, *tables), positions = map(context.view, layer.inputs), layer.outputs[0].shape[:-1]
+
+    def emit(epilogue: Epilogue) -> None:
+        image = x if x.channel_stride == 1 else dense(context, x)
+        fields: dict[str, int | View] = {"x": image}
+        spread, terms = [], 1
+        for axis, (cells, weights) in enumerate(zip(tables[::2], tables[1::2], strict=True)):
+            within = load(cells).apply("at_least", 0).apply("at_most", x.shape[axis] - 1)
+            offsets, taps = temporary(context, within.apply("mul", image.strides[axis]), cells.shape), cells.shape[0]
+            spread += [table.broadcast_to((taps, *positions)) for table in (offsets, weights)]
+            fields[f"taps{axis}"], terms = context.size(taps) if at_most(taps, 4) else taps, terms * taps
+        plan = walk(context, epilogue, [table.strides[1:] for table in spread], always_tabled)
+        for i, (table, stride) in enumerate(zip(spread, plan.pixel_strides, strict=True)):
+            fields[f"taps_at{i}"], fields[f"tap_stride{i}"] = table, table.strides[0]
+            fields[f"position_stride{i}"] = Fixed(stride) if same(stride, 0) or same(stride, 1) else stride
+        pixels = plan.rows * plan.width
+        cycles = pixels * terms * (4 + x.shape[-1] // context.target.lanes)
+        context.emit(Sampling(plan.expression, len(tables) // 2, op.function), plan.fields | fields, pixels, cycles)
+
+    return result(x.dtype, emit)

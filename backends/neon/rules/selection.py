@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from armlet.backends.neon.kernels.selection import Detections, Selection, SoftSuppression
-from armlet.backends.neon.lowering.context import Context, Fields
+from armlet.backends.neon.lowering.context import Context, Fields, Fixed
 from armlet.backends.neon.lowering.mapping import copy, dense, fold_rows, reshaped
 from armlet.backends.neon.lowering.table import lowers
 from armlet.backends.neon.lowering.terms import F32, Term, literal
@@ -13,7 +13,7 @@ from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.rules.indexing import emit_gathering
 from armlet.backends.neon.rules.patches import converted
 from armlet.graph import Layer
-from armlet.graph.sizes import hint
+from armlet.graph.sizes import hint, same
 from armlet.ops.detection import DetectionPostProcess, SelectBoxes
 from armlet.ops.indexing import Gather
 from armlet.ops.reduction import TopK
@@ -27,8 +27,9 @@ def _select(context: Context, kernel: Selection, scores: View, chosen: View, own
     (rows, count), most = scores.shape, chosen.shape[-1]
     plane_stride = most + context.target.lanes if kernel.boxes else 0
     heap, planes = context.scratch((count + 1, np.int64), (4 * plane_stride, F32))
+    stride = Fixed(1) if same(scores.strides[1], 1) else scores.strides[1]
     fields = {
-        **{"scores": scores, "row_stride": scores.strides[0], "stride": scores.strides[1], "count": count},
+        **{"scores": scores, "row_stride": scores.strides[0], "stride": stride, "count": count},
         **{"chosen": chosen, "most": most, "heap": heap, "planes": planes, "plane_stride": plane_stride},
         **own,
     }

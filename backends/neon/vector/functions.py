@@ -32,7 +32,6 @@ from armlet.backends.neon.vector.values import (
 )
 
 _EXP = (1.0, 0.500000001, 0.16666577, 0.0416664649, 0.00836318012, 0.00139336504)  # (e**r - 1) / r, |r| <= ln(2) / 2
-_TANH = (1.0, -0.333333291, 0.133327822, -0.053852496, 0.021003636, -0.00610494212)  # tanh(x) / x in x * x, |x| < 0.625
 _ERF = (1.12837917, -0.376126092, 0.112828347, -0.0267579443, 0.00471950535)  # erf(x) / x in x * x, |x| < 0.5
 _LOG_ERFC = (  # log(erfc(x)) / x, x in [0, 4]
     *(-1.12838351, -0.636545425, -0.103190822, 0.0202200053),
@@ -100,9 +99,13 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    size = absolute(x)
-    large = 1 - 2 / (exp(at_most(size + size, 20.0), in_range=True) + 1)
-    return select(size < 0.625, x * polynomial(x * x, _TANH), intrinsic("copysign", large, x))
+    """g / (g + 2), where g = e**(2|x|) - 1 is put together from parts that keep its digits when it is small."""
+    size = at_most(absolute(x), 10.0)
+    shifted = fma(size, 2 * math.log2(math.e), ROUNDER + 127)  # its low bits are the exponent of a power of two
+    half_rest = fma(shifted - (ROUNDER + 127), -math.log(2) / 2, size)
+    power = (shifted.bits_as(I32) << 23).bits_as(F32)
+    growth = fma(half_rest * polynomial(half_rest, [c * 2 ** (n + 1) for n, c in enumerate(_EXP)]), power, power - 1)
+    return intrinsic("copysign", growth / (growth + 2), x)
 
 
 def _erfc(size: Value) -> Value:

@@ -70,7 +70,10 @@ def _coordinates(net: Tracer, indices: Tensor, axis: int) -> Tensor:
 def scatter_elements(
     net: Tracer, x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
-    return scatter_nd(net, x, _coordinates(net, indices, _element_axis(x, indices, axis)), updates, reduction=reduction)
+    axis = _element_axis(x, indices, axis)
+    if reduction == "mean" or any(i != axis and n != x.shape[i] for i, n in enumerate(indices.shape)):
+        return scatter_nd(net, x, _coordinates(net, indices, axis), updates, reduction=reduction)
+    return net.layer(ops.ScatterElements(axis, choose("reduction", reduction, _SCATTER_FUNCTIONS)), x, indices, updates)
 
 
 @converts("TensorScatter")

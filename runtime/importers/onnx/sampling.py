@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
+from armlet.graph.tensor import broadcast_shapes
 from armlet.importers.onnx.common import Ints, channels_first, channels_last, choose, one_of, positions, scalar
 from armlet.importers.onnx.table import converts
 from armlet.importers.onnx.window import conv_descriptor, window_cells
@@ -21,8 +22,6 @@ Taps = list[tuple[Tensor, Tensor]]
 """Along one axis: the cells that make up each sample, as whole floats, each with its weight."""
 
 _CUBIC_A = -0.75
-_STEP_ELEMENTS = 1 << 18
-"""Samples of bins share a set of layers until its tensors have this many elements."""
 
 
 def _nearest(net: Tracer, position: Tensor) -> Taps:
@@ -62,20 +61,18 @@ def _reflected(net: Tracer, taps: Taps, extent: int, about_centers: bool) -> Tap
     return [(net.minimum(cell, net.sub(period - (not about_centers), cell)), weight) for cell, weight in wrapped]
 
 
-def _terms(net: Tracer, image: Tensor, batch: Tensor, axes: Sequence[Taps]) -> Iterator[Tensor]:
-    """For each corner of the taps, the weighted channels of image [N, *spatial, C]. Cells stop at the border."""
-    cells = [
-        [(net.cast(net.clip(cell, 0, extent - 1), np.int64), weight) for cell, weight in taps]
-        for taps, extent in zip(axes, image.shape[1:-1], strict=True)
-    ]
-    rows = net.reshape(image, (math.prod(image.shape[:-1]), image.shape[-1]))
-    for corner in itertools.product(*cells):
-        row = batch
-        for (cell, _), extent in zip(corner, image.shape[1:-1], strict=True):
-            row = net.add(net.mul(row, extent), cell)
-        weight = net.expand_dims(functools.reduce(net.mul, [weight for _, weight in corner]), [-1])
-        # A tap outside the image has no weight, and must not bring in a NaN or an infinity from the border.
-        yield net.where(net.elementwise("equal", weight, 0.0), 0.0, net.mul(net.gather(rows, row), weight))
+def _sampled(net: Tracer, image: Tensor, batch: Tensor, axes: Sequence[Taps], function: str = "sum") -> Tensor:
+    """The channels of image [N, *spatial, C] at each position. Cells stop at the border.
+
+    A tap with one more axis than `batch` stands for several, along the first.
+    """
+
+    tables = []
+    for taps in ([(batch, net.constant(1, image.dtype))], *axes):
+        shape = broadcast_shapes((1,) * (batch.rank + 1), *(part.shape for tap in taps for part in tap))
+        for parts in ([net.cast(cell, np.int64) for cell, _ in taps], [weight for _, weight in taps]):
+            tables.append(net.concat([net.broadcast_to(part, shape) for part in parts], 0))
+    return net.layer(ops.Sample(function), image, *tables)
 
 
 @converts("GridSample", "com.microsoft.GridSample")
@@ -99,7 +96,7 @@ def grid_sample(
             taps = _reflected(net, taps, extent, bool(align_corners))
         axes.append(_zero_outside(net, taps, extent) if padding_mode == "zeros" else taps)
     batch = net.counting(x.shape[0], np.int64, 0, x.rank - 1)
-    return net.cast(channels_first(net, functools.reduce(net.add, _terms(net, image, batch, axes))), x.dtype)
+    return net.cast(channels_first(net, _sampled(net, image, batch, axes)), x.dtype)
 
 
 def _over_bins(
@@ -107,33 +104,21 @@ def _over_bins(
     function: str,
     image: Tensor,
     batch_indices: Tensor,
-    shape: Ints,
     samplers: Sequence[Callable[[Tensor], Taps]],
     counts: Sequence[Tensor],
 ) -> Tensor:
-    """The "sum" or "max" of a grid of samples in each bin, for an output of `shape` [rois, height, width, C].
+    """The "sum" or "max" of a grid of samples in each bin, as [rois, height, width, C].
 
     Along each axis, a sampler gives the taps for sample numbers, which run up to the largest of that axis's counts.
     """
-    rows, columns = (int(scalar(net, net.maximum(net.reduce("max", count), 1.0))) for count in counts)
-    run = max(math.isqrt(_STEP_ELEMENTS // max(math.prod(shape), 1)), 1)  # samples along each axis in one step
-    net.limits.check("layers", -(-rows // run) * -(-columns // run), "the number of steps that sample the largest roi")
+    most = [int(scalar(net, net.maximum(net.reduce("max", count), 1.0))) for count in counts]
+    net.limits.check("loop_trips", math.prod(most), "the number of samples in a bin of the largest roi")
     # Looking the indices up refuses those out of range.
-    batch = net.reshape(net.gather(net.counting(image.shape[0], np.int64), batch_indices), (shape[0], 1, 1))
-    combine = net.add if function == "sum" else net.maximum
-
-    def runs(taps: Callable[[Tensor], Taps], total: int, rank: int) -> Iterator[Taps]:
-        """Several samples lie along a new leading axis."""
-        for first in range(0, total, run):
-            numbers = first + positions(net, min(run, total - first), 0, rank)
-            yield taps(net.constant(numbers if numbers.size > 1 else first, counts[0].dtype))
-
-    def step(axes: Sequence[Taps]) -> Tensor:
-        y = functools.reduce(combine, _terms(net, image, batch, axes))
-        return net.reduce(function, y, range(y.rank - 4)) if y.rank > 4 else y
-
-    steps = itertools.product(runs(samplers[0], rows, 5), runs(samplers[1], columns, 4))
-    return functools.reduce(combine, map(step, steps))
+    batch = net.expand_dims(net.gather(net.counting(image.shape[0], np.int64), batch_indices), [1, 2])
+    axes = [
+        taps(net.constant(positions(net, n, 0, 4), counts[0].dtype)) for taps, n in zip(samplers, most, strict=True)
+    ]
+    return _sampled(net, image, batch, axes, function)
 
 
 @converts("RoiAlign", since=16)
@@ -181,8 +166,7 @@ def roi_align(
         starts = net.add(start, net.mul(size, positions(net, bins, axis, 3).astype(size.dtype)))
         samplers.append(functools.partial(taps, starts, size, count, image.shape[axis]))
         counts.append(net.maximum(count, 1.0))
-    shape = (rois.shape[0], output_height, output_width, x.shape[1])
-    y = _over_bins(net, "sum" if mode == "avg" else "max", image, batch_indices, shape, samplers, counts)
+    y = _over_bins(net, "sum" if mode == "avg" else "max", image, batch_indices, samplers, counts)
     y = net.div(y, net.expand_dims(net.mul(*counts), [-1])) if mode == "avg" else y
     return net.cast(channels_first(net, y), x.dtype)
 
@@ -213,8 +197,8 @@ def max_roi_pool(net: Tracer, x: Tensor, rois: Tensor, *, pooled_shape: Ints, sp
         )
         samplers.append(functools.partial(taps, first, end))
         counts.append(net.sub(end, first))
-    batch_indices, shape = net.cast(net.index(rois, ..., 0), np.int64), (rois.shape[0], *pooled_shape, x.shape[1])
-    y = _over_bins(net, "max", image, batch_indices, shape, samplers, counts)
+    batch_indices = net.cast(net.index(rois, slice(None), 0, 0, 0), np.int64)
+    y = _over_bins(net, "max", image, batch_indices, samplers, counts)
     return net.cast(channels_first(net, y), x.dtype)
 
 
@@ -246,7 +230,7 @@ def deform_conv(
     for i, (cells, extent) in enumerate(zip(window_cells(net, windows), x.shape[2:], strict=True)):
         position = net.add(net.along(offset, 2, i), cells.T.astype(offset.dtype))
         axes.append(_zero_outside(net, _linear(net, position), extent))
-    y = functools.reduce(net.add, _terms(net, image, net.constant(positions(net, images, 0, 3)), axes))
+    y = _sampled(net, image, net.constant(positions(net, images, 0, 3)), axes)
     y = net.mul(y, net.reshape(net.real(mask), (images, taps, pixels, 1))) if mask else y
     y = net.transpose(net.reshape(y, (count, offset_group, *y.shape[1:])), (0, 3, 2, 1, 4))
     y = net.cast(net.reshape(y, (count, pixels, taps, channels)), x.dtype)

@@ -276,3 +276,26 @@ def test_no_function_body_does_arithmetic_on_integers():
 def test_expanded_operators_are_functions_in_every_opset():
     for schema in onnx.defs.get_all_schemas_with_history():
         assert schema.name not in EXPANDED or schema.has_function or schema.has_context_dependent_function, schema.name
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("spread", [(3, 1, 1), (3, 3, 1), (1, 3, 3), (1, 1, 1)])
+def test_a_scatter_by_broadcast_indices(axis, spread):
+    shape, indices = (3, 3, 3), np.random.default_rng(0).integers(-4, 4, spread)
+    x, updates = normal(*(4 if i == axis else 3 for i in range(3))), normal(*shape)
+    nodes = [
+        onnx.helper.make_node("Expand", ["indices", "shape"], ["spread"]),
+        onnx.helper.make_node("ScatterElements", ["x", "spread", "updates"], ["y"], axis=axis, reduction="add"),
+    ]
+    feed = {"x": x, "indices": indices, "updates": updates}
+    inputs = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feed.items()
+    ]
+    output = onnx.helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, x.shape)
+    graph = onnx.helper.make_graph(nodes, "g", inputs, [output], [onnx.numpy_helper.from_array(i64(*shape), "shape")])
+    places = np.indices(shape)
+    places[axis], want = indices, x.copy()
+    np.add.at(want, tuple(places), updates)
+    model = armlet.load(onnx.helper.make_model(graph).SerializeToString(), ["neon"])
+    np.testing.assert_allclose(model.run(feed)["y"], want, atol=1e-6)
