@@ -70,9 +70,9 @@ class Draw:
     def plain(self, shape, dtype, special=False):
         return TensorHandle.wrap(self.array(shape, dtype, special))
 
-    def product(self, op, x_shape, weights_shape, axis, depth, constant=True):
+    def product(self, op, x_shape, weights_shape, axis, depth, constant=True, types=REAL):
         """Weights use their type's whole range, which a saturating multiply would get wrong."""
-        dtype, channels = self.one(*REAL), weights_shape[axis]
+        dtype, channels = self.one(*types), weights_shape[axis]
         x, bias_type, quantization = self.real(x_shape, dtype), dtype, None
         if "int" in dtype:
             dtype, bias_type = ("uint8" if dtype == "uint8" else "int8"), "int32"
@@ -127,6 +127,14 @@ def winograd(d):
     x = d.plain((d.number(1, 2), d.one(5, 8, 23, 24), d.one(6, 7, 16, 49), depth), "float32", special=d.chance(0.3))
     weights, bias = (TensorHandle.wrap(d.array(s, "float32"), constant=True) for s in ((filters, 3, 3, depth), filters))
     return Case(ops.Conv(padding=d.one("same", "valid", ((2, 0), (1, 3)))), [x, weights, bias])
+
+
+def integer_winograd(d):
+    """Bytes take Winograd's method on targets without a dot product."""
+    depth, filters = d.one(15, 32, 33, 70), d.one(7, 32, 33, 48)
+    x = (d.number(1, 2), d.one(5, 8, 12), d.one(6, 7, 16), depth)
+    op = ops.Conv(padding=d.one("same", "valid", ((2, 0), (1, 3))))
+    return d.product(op, x, (filters, 3, 3, depth), 0, 9 * depth, types=("int8", "uint8"))
 
 
 def depthwise(d):
@@ -429,7 +437,7 @@ CASES = {
     "BlockRows": [block_gather],
     "PanelRows": [turned_table],
     "PadRows": [lambda d: conv(d, padding=((1, 2),))],
-    "WinogradInput": [winograd],
+    "WinogradInput": [winograd, integer_winograd],
     "WinogradOutput": [winograd],
     "Depthwise": [depthwise],
     "Pooling": [pool],

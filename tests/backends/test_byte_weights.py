@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import armlet
-from armlet import Network, Quantization, TensorInfo, ops
+from armlet import Network, Options, Quantization, TensorInfo, ops
+from armlet.backends.neon.kernels.winograd import WinogradInput
+from armlet.backends.neon.lower import lower
 from armlet.backends.neon.rules.byte_weights import byte_form, fitted
 from armlet.backends.neon.targets import find_target
 from armlet.backends.neon.vector.products import of_bytes
@@ -70,3 +72,15 @@ def test_requantised_ties_go_to_even_and_large_sums_saturate(zero_point, scale):
     net.output("y", net.layer(ops.MatMul(), *operands, like=TensorInfo((), "int8", Quantization(scale, zero_point))))
     want = np.clip(np.rint(x.astype(int) * values / scale) + zero_point, -128, 127)
     np.testing.assert_array_equal(armlet.load(net, ["neon"]).run(x)["y"], want)
+
+
+@pytest.mark.parametrize(
+    ("core", "taken"), [("avx2", True), ("cortex-a53", True), ("cortex-a72", False), ("cortex-a76", False)]
+)
+def test_bytes_take_winograds_method_where_int16_products_are_not_much_dearer(core, taken):
+    net, rng = Network(), np.random.default_rng(0)
+    weights = net.constant(rng.integers(-127, 128, (64, 3, 3, 64)), "int8", Quantization(0.01))
+    x = net.input("x", (1, 16, 16, 64), "int8", Quantization(0.1, 3))
+    net.output("y", net.layer(ops.Conv(), x, weights, like=TensorInfo((), "int8", Quantization(1.0))))
+    calls = lower(net, find_target(core), Options()).calls
+    assert any(isinstance(call.kernel, WinogradInput) for call in calls) == taken

@@ -85,11 +85,15 @@ def _backward(side: int, cells: Sequence[Value]) -> list[Value]:
     ]
 
 
+def _lanes(x: Pointer) -> int:
+    return target().vector_bytes // x.dtype.itemsize
+
+
 def _both_ways(
     transform: Callable[..., list[Value]], side: int, x: Pointer, strides: tuple[Number, Number], count: int
 ) -> list[list[Value]]:
     """The transform of a square of vectors that lie `strides` apart, down its columns and then along its rows."""
-    cells, lanes = range(side + 2), target().lanes
+    cells, lanes = range(side + 2), _lanes(x)
     columns = [
         transform(side, [(x + i * strides[0] + j * strides[1]).load(lanes, count) for i in cells]) for j in cells
     ]
@@ -108,10 +112,11 @@ class WinogradInput(Kernel):
     side: int
 
     def build(self, target: Target) -> Callable[[Frame], None]:
-        side, lanes = self.side, target.lanes
+        side = self.side
 
         @staged
         def transform(f: Frame, row: Value) -> None:
+            lanes = _lanes(f.x)
             top = f.x + (row * side + row / f.rows * 2) * f.x_stride
             for tile in loop(0, f.tiles):
                 for start in loop(0, f.channels, lanes):
@@ -128,12 +133,40 @@ class WinogradInput(Kernel):
         return winograd_input
 
 
+class _Outliers:
+    """Compares the sizes of the tiles in a row, of whose vectors `count` lanes are channels."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._zeros = count, constant(0, F32, target().lanes)
+        self._largest, self._smallest = Register(constant(0, F32)), Register(constant(np.inf, F32))
+        self._halves = Register(self._zeros), Register(self._zeros)
+
+    def add(self, lines: list[list[Value]]) -> None:
+        """Each cell of the tile reaches one of the corners."""
+        for half, line in zip(self._halves, (lines[0], lines[-1]), strict=True):
+            half.set(half.get() + absolute(line[0] + line[-1]))
+
+    def end_tile(self) -> None:
+        sizes = [fold_lanes("sum", counted(half.get(), self._count, constant(0, F32))) for half in self._halves]
+        whole_size, smallest = sizes[0] + sizes[1], self._smallest
+        self._largest.set(maximum(self._largest.get(), whole_size))
+        for size, half in zip(sizes, self._halves, strict=True):
+            smallest.set(select(size > whole_size * _NOISE, at_most(size, smallest.get()), smallest.get()))
+            half.set(self._zeros)
+
+    def found(self, gain: Value) -> Value:
+        limit = at_least(self._smallest.get() * _OUTLIER_RATIO, gain * _NEVER_OUTLIER)
+        return ~(self._largest.get() <= at_most(limit, gain * _ALWAYS_OUTLIER))
+
+
 @dataclass(frozen=True)
 class WinogradOutput(Kernel):
     """A task is a row of tiles.
 
     The transforms spread a NaN or an infinity over its tile, and likewise the rounding error of a huge number, such as
     a marker for missing data. Either sets `fall_back`. `gain` is what an input of 1 adds to a tile's size, as bits.
+
+    Integers have no such errors. Their weights were doubled along each axis, and their `bias` is added here.
     """
 
     side: int
@@ -147,30 +180,30 @@ class WinogradOutput(Kernel):
         def transform(f: Frame, row: Value) -> None:
             top, count = row % f.rows * side, min(f.channels, lanes)
             first_row = row / f.rows * f.height + top
-            largest, smallest = Register(constant(0, F32)), Register(constant(np.inf, F32))
+            outliers = _Outliers(count) if f.x.dtype == F32 else None
             for tile in loop(0, f.tiles):
-                upper, lower = (Register(constant(0, F32, lanes)) for _ in range(2))
                 for start in loop(0, f.channels, lanes):
                     channel = maximum(minimum(start, f.channels - lanes), 0)
                     x = f.x + _tile_start(f, row, tile) + channel
                     lines = _both_ways(_backward, side, x, ((side + 2) * f.plane, f.plane), count)
-                    # Each cell of the tile reaches one of the corners.
-                    upper.set(upper.get() + absolute(lines[0][0] + lines[0][-1]))
-                    lower.set(lower.get() + absolute(lines[-1][0] + lines[-1][-1]))
+                    if outliers:
+                        outliers.add(lines)
+                    else:
+                        bias = (f.bias + channel).load(lanes, count)
+                        lines = [[(value >> 2) + bias for value in line] for line in lines]
                     for i, line in enumerate(lines):
                         for _ in when(whole or i == 0 or top + i < f.height):
                             cursor = Cursor(f, self.expression, first_row + i, channel)
-                            for j, value in enumerate(line):
+                            cells = [Cell(cursor.at(tile * side, j), value) for j, value in enumerate(line)]
+                            if whole and not outliers:  # they narrow together
+                                apply(f, self.expression, cells, lanes, count)
+                                continue
+                            for j, cell in enumerate(cells):
                                 for _ in when(whole or j == 0 or tile * side + j < as_value(f.width)):
-                                    apply(f, self.expression, [Cell(cursor.at(tile * side, j), value)], lanes, count)
-                sizes = [fold_lanes("sum", counted(half.get(), count, constant(0, F32))) for half in (upper, lower)]
-                whole_size = sizes[0] + sizes[1]
-                largest.set(maximum(largest.get(), whole_size))
-                for size in sizes:
-                    smallest.set(select(size > whole_size * _NOISE, at_most(size, smallest.get()), smallest.get()))
-            gain = f.gain.to(I32).bits_as(F32)
-            limit = at_most(at_least(smallest.get() * _OUTLIER_RATIO, gain * _NEVER_OUTLIER), gain * _ALWAYS_OUTLIER)
-            for _ in when(~(largest.get() <= limit)):
+                                    apply(f, self.expression, [cell], lanes, count)
+                if outliers:
+                    outliers.end_tile()
+            for _ in when(outliers is not None and outliers.found(f.gain.to(I32).bits_as(F32))):
                 f.fall_back.store(constant(1, I64))
 
         def winograd_output(f: Frame) -> None:

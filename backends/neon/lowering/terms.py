@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from armlet.backends.neon.kernels.expression import Node
 from armlet.backends.neon.lowering.views import View
+from armlet.backends.neon.vector.quantized import RAISE, ROUNDER
 from armlet.graph.quantization import parameters
 from armlet.graph.sizes import is_symbolic, same
 from armlet.graph.tensor import Shape, TensorInfo
@@ -172,10 +173,17 @@ def stored(value: Lazy, info: TensorInfo) -> Term:
     return term.apply("at_most", value.high) if value.high < limits.max else term
 
 
+def from_raised(term: Term) -> Term:
+    """The float32 of a small integer that has had `RAISE` added. A subtraction is cheaper than a conversion on Arm."""
+    return term.reinterpret(F32).apply("sub", literal(ROUNDER, F32))
+
+
 def centered(value: Lazy, info: TensorInfo) -> Term:
     """A quantised value less its zero point, as float32."""
     if isinstance(value, Term):
         zero_points = parameters(info)[1]
+        if zero_points.any() and value.dtype.itemsize <= 2:
+            return from_raised(value.cast(np.int32).apply("add", RAISE - zero_points.astype(np.int64)))
         return (value.cast(np.int32).apply("sub", zero_points) if zero_points.any() else value).cast(F32)
     term = value.term if value.bounded else value.term.apply("without_nan")
     term = term.apply("at_least", value.low - info.zero_point).apply("at_most", value.high - info.zero_point)

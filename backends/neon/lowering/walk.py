@@ -76,5 +76,8 @@ def walk(
         known = not is_symbolic(between) and (abs(between) <= 4096 or same(between, channels))
         fields[f"pixel_stride{i}"] = Fixed(between) if known else between
         fields[f"channel_stride{i}"] = Fixed(stride) if view.has_near_channels else stride
-    expression = Expression(epilogue.nodes, len(views), columns)
+    nodes = epilogue.nodes
+    if context.target.family != "arm":  # the promises that only Arm has a use for would likewise make more kernels
+        nodes = tuple(node._replace(detail=node.detail[:1]) if node.operation == "encode" else node for node in nodes)
+    expression = Expression(nodes, len(views), columns)
     return Walk(expression, fields, rows, extents[-1], [own[-1] for own in strides[len(views) :]])

@@ -36,6 +36,11 @@ def _costs(target: Target) -> tuple[dict[int, float], float, float]:
     return ({1: 3, 2: 2.7, 4: 2.45}, 5, 4.2) if target.in_order else ({1: 3}, 5, 6)
 
 
+def cost_over_int16(target: Target, arithmetic: Arithmetic) -> float:
+    by_length, _, as_int16 = _costs(target)
+    return by_length[arithmetic.short_groups] / as_int16 if arithmetic.weights == "int8" else 1
+
+
 def byte_form(target: Target, values: np.ndarray) -> tuple[Arithmetic, int] | None:
     """The cheapest arithmetic of bytes for [..., channels, taps], and what to take from every weight first.
 

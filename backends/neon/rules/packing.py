@@ -7,12 +7,10 @@ import numpy as np
 from armlet.backends.neon.lowering.signs import zero_point_as
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.products import Arithmetic, of_int16, plain
-from armlet.backends.neon.vector.quantized import ROUNDER
+from armlet.backends.neon.vector.quantized import RAISE
 from armlet.graph.quantization import centered
 from armlet.graph.tensor import TensorInfo
 from armlet.host.memory import allocate
-
-RAISE = int(np.float32(ROUNDER).view(np.int32))
 
 
 class Weights(NamedTuple):

@@ -9,16 +9,16 @@ from armlet.backends.neon.lowering.context import FALL_BACK, Context, Rows, line
 from armlet.backends.neon.lowering.mapping import dense, reshaped, temporary
 from armlet.backends.neon.lowering.signs import zero_point_as
 from armlet.backends.neon.lowering.table import lowers
-from armlet.backends.neon.lowering.terms import Emit, Epilogue, Lazy, Term, literal, load, rescale, result
+from armlet.backends.neon.lowering.terms import Emit, Epilogue, Lazy, Term, from_raised, literal, load, rescale, result
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.rules.byte_weights import byte_form
 from armlet.backends.neon.rules.depthwise import MOST_TAPS, depthwise_weights, emit_depthwise
 from armlet.backends.neon.rules.gemm import Patches, emit_gemm, matrix_numbers
 from armlet.backends.neon.rules.narrowing import held_narrow
-from armlet.backends.neon.rules.packing import RAISE, Weights, prepare, true_values
+from armlet.backends.neon.rules.packing import Weights, prepare, true_values
 from armlet.backends.neon.rules.patches import converted, mostly_padding, padded, runs_of, window_rows
-from armlet.backends.neon.rules.winograd import best_side, emit_winograd
-from armlet.backends.neon.vector.quantized import ROUNDER
+from armlet.backends.neon.rules.winograd import best_side, emit_winograd, suits_integers
+from armlet.backends.neon.vector.quantized import RAISE
 from armlet.graph import Layer, Tensor
 from armlet.graph.quantization import multiplier, parameters
 from armlet.graph.sizes import same
@@ -69,12 +69,7 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
         isinstance(weights, Weights) and _constant_bias(context, layer) is not None
     )
     if isinstance(weights, Weights) and weights.is_raised:
-        as_float = output.is_real and not adds_bias
-        total = (
-            total.reinterpret(np.float32).apply("sub", literal(ROUNDER, np.float32))
-            if as_float
-            else total.apply("sub", RAISE)
-        )
+        total = from_raised(total) if output.is_real and not adds_bias else total.apply("sub", RAISE)
     if isinstance(weights, Weights) and weights.late_bias is not None:
         exact = np.float64 if output.is_real else np.int64  # the first converts to float32 more quickly
         total = (total if x.dtype.kind == "f" else total.cast(exact)).apply("add", weights.late_bias.ravel())
@@ -144,10 +139,12 @@ def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
                 or rows.arithmetic.inputs != rows.arithmetic.accumulator
             ):
                 return _output(context, layer, rows, lambda epilogue: _depthwise(context, epilogue, x, axes, rows))
-        if op.groups == 1 and (side := best_side(context, axes, values)):
+        if op.groups == 1 and (side := best_side(context.target, axes, values)):
             return _by_winograd(context, layer, axes, values, side)
         bias = None if bias is None else bias.reshape(op.groups, -1)
         weights = _gemm_weights(context, layer, values.reshape(op.groups, -1, depth), bias)
+        if op.groups == 1 and x.dtype.itemsize == 1 and suits_integers(context.target, axes, weights):
+            return _by_exact_winograd(context, layer, axes, prepare(context.target, x.info, values[None], bias, None))
     elif depth:
         turned = _centered(context, filters, _plain_type(layer, depth), [*range(1, filters.rank), 0])
         weights = dense(context, turned, slack=True).reshape([depth, channels])
@@ -174,6 +171,17 @@ def _by_winograd(context: Context, layer: Layer, axes: list[WindowAxis], values:
     for bias in layer.inputs[2:]:
         total = total.apply("add", load(context.view(bias)).cast(total.dtype))
     return total.cast(layer.outputs[0].dtype)
+
+
+def _by_exact_winograd(context: Context, layer: Layer, axes: list[WindowAxis], weights: Weights) -> Lazy:
+    x = layer.inputs[0]
+
+    def emit(epilogue: Epilogue) -> None:
+        emit_winograd(
+            context, epilogue, context.view(x), axes, weights.values[0], 2, x.info.zero_point, weights.bias[0]
+        )
+
+    return _output(context, layer, weights, emit)
 
 
 def _depthwise(context: Context, epilogue: Epilogue, x: Tensor, axes: list[WindowAxis], weights: Weights) -> None:

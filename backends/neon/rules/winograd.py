@@ -1,4 +1,4 @@
-"""Float 3x3 convolution with up to four times fewer multiplications."""
+"""3x3 convolution with up to four times fewer multiplications."""
 
 import math
 from collections.abc import Sequence
@@ -10,56 +10,99 @@ from armlet.backends.neon.lowering.context import FALL_BACK, Context, Fixed, Row
 from armlet.backends.neon.lowering.terms import F32, Epilogue, flatten, result
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.lowering.walk import always_tabled, walk
+from armlet.backends.neon.rules.byte_weights import cost_over_int16
 from armlet.backends.neon.rules.gemm import Patches, emit_gemm
 from armlet.backends.neon.rules.packing import Weights
 from armlet.backends.neon.rules.patches import padded
-from armlet.backends.neon.vector.products import plain
+from armlet.backends.neon.targets import Target
+from armlet.backends.neon.vector.products import of_int16, plain
 from armlet.graph.formulas import Table
 from armlet.graph.sizes import hint, is_symbolic, same, scaled
 from armlet.ops.window import WindowAxis
 
-_BYTES_PER_CYCLE = 8
-"""From memory, for weights that outgrow the cache: the transformed ones are up to four times as many."""
+_BUS = {"arm": (4, (1, 2, 4)), "x86": (10, (1, 2))}
+"""The bytes that memory gives all cores in the time of two vector products, and the numbers of threads to plan for."""
 _STRIP_TILES = 12
 
 
-def best_side(context: Context, axes: Sequence[WindowAxis], weights: np.ndarray) -> int | None:
-    """The side of the output tile that is quickest, or None for the direct way. The weights are [filters, taps]."""
-    if weights.dtype != F32 or [axis[1:4] for axis in axes] != [(3, 1, 1)] * 2 or not np.abs(weights).max() < 1e30:
-        return None
-    target, filters, depth = context.target, len(weights), weights.shape[1] // 9
+def _is_plain_3x3(axes: Sequence[WindowAxis]) -> bool:
+    return [axis[1:4] for axis in axes] == [(3, 1, 1)] * 2
+
+
+def _cycles(
+    target: Target, axes: Sequence[WindowAxis], weights: np.ndarray, side: int | None, size: int, effort: float = 1
+) -> float:
+    """For weights [filters, taps], packed in `size` bytes each, and products that take `effort` times the usual.
+
+    Threads share the work and also the bus, over which up to four times as many weights come. One plan serves every
+    number of threads, so that results do not depend on it. This is the geometric mean over the likely numbers.
+    """
+    filters, depth = len(weights), weights.shape[1] // 9
     sizes = [28 if is_symbolic(axis.output) else axis.output for axis in axes]
+    cells, tiles = ((side + 2) ** 2, math.prod(-(-n // side) for n in sizes)) if side else (9, math.prod(sizes))
     in_vectors, out_vectors = (-(-n // target.lanes) for n in (depth, filters))
+    products, nbytes = effort * tiles * cells * depth * out_vectors / 2, size * cells * depth * filters
+    per_cell = 4 * (in_vectors + out_vectors) if size == 4 else 1.3 * (in_vectors + 2 * out_vectors)
+    transforms = tiles * cells * per_cell + 500 if side else 0
+    bytes_per_cycle, thread_counts = _BUS["arm" if target.family == "arm" else "x86"]
+    waiting = nbytes / bytes_per_cycle * (nbytes > target.l2_bytes)
+    times = [1.15 ** bool(side) * max(products / n, waiting) + transforms / n for n in thread_counts]
+    return math.prod(times) ** (1 / len(times))
 
-    def cycles(side: int | None) -> float:
-        cells, tiles = ((side + 2) ** 2, math.prod(-(-n // side) for n in sizes)) if side else (9, math.prod(sizes))
-        products, nbytes = tiles * cells * depth * out_vectors / 2, 4 * cells * depth * filters
-        transforms = tiles * cells * 4 * (in_vectors + out_vectors) + 500 if side else 0
-        return 1.15 ** bool(side) * max(products, nbytes / _BYTES_PER_CYCLE * (nbytes > target.l2_bytes)) + transforms
 
-    return min((None, *POINTS), key=cycles)
+def best_side(target: Target, axes: Sequence[WindowAxis], weights: np.ndarray) -> int | None:
+    """The side of the output tile that is quickest, or None for the direct way. The weights are [filters, taps]."""
+    if weights.dtype != F32 or not _is_plain_3x3(axes) or not np.abs(weights).max() < 1e30:
+        return None
+    return min((None, *POINTS), key=lambda side: _cycles(target, axes, weights, side, 4))
+
+
+def suits_integers(target: Target, axes: Sequence[WindowAxis], direct: Weights) -> bool:
+    """Whether tiles of side 2, in int16, are exact for inputs of a byte and quicker than the direct way."""
+    values, arithmetic = direct.values[0], direct.arithmetic
+    if target.dot or not _is_plain_3x3(axes) or arithmetic.weights not in ("int8", "int16"):
+        return False
+    # A transformed weight is the sum of up to nine, and the results are four times too large.
+    if 9 * int(np.abs(values).max()) >= 2**15 or 4 * 255 * np.abs(values).sum(1, np.int64).max() >= 2**31:
+        return False
+    size, effort = np.dtype(arithmetic.weights).itemsize, cost_over_int16(target, arithmetic)
+    return _cycles(target, axes, values, 2, 2) < _cycles(target, axes, values, None, size, effort)
 
 
 def emit_winograd(
-    context: Context, epilogue: Epilogue, x: View, axes: Sequence[WindowAxis], weights: np.ndarray, side: int
+    context: Context,
+    epilogue: Epilogue,
+    x: View,
+    axes: Sequence[WindowAxis],
+    weights: np.ndarray,
+    side: int,
+    zero_point: int = 0,
+    bias: np.ndarray | None = None,
 ) -> None:
-    """The steps raise `FALL_BACK` if they meet an outlier, finite or not. The epilogue must add the bias."""
+    """With floats, the steps raise `FALL_BACK` if they meet an outlier, finite or not, and the epilogue adds any bias.
+
+    Integers are exact, and have a `bias`.
+    """
+    arithmetic = plain("float32") if bias is None else of_int16(context.target)
     output, batch, depth, filters = epilogue.views[0], x.shape[0], x.shape[-1], len(weights)
     rows, tiles = (-(-axis.output // side) for axis in axes)
     tiled = [axis._replace(window=side + 2, stride=side, output=n) for axis, n in zip(axes, (rows, tiles), strict=True)]
-    x, cells = padded(context, x, tiled, "float32", 0), (side + 2) ** 2
-    matrix = weights_transform(side)
-    transformed = np.kron(matrix, matrix).astype(F32) @ weights.reshape(filters, 9, depth).swapaxes(0, 1).reshape(9, -1)
+    x, cells = padded(context, x, tiled, arithmetic.inputs, zero_point), (side + 2) ** 2
+    matrix = weights_transform(side) * (1 if bias is None else 2)  # whole numbers, whose sums float32 holds exactly
+    taps = weights.astype(F32, copy=False).reshape(filters, 9, depth).swapaxes(0, 1).reshape(9, -1)
+    transformed = np.kron(matrix, matrix).astype(F32) @ taps
+    transformed = transformed.astype(arithmetic.weights, copy=False)
     # Strips of a few rows stay in cache from one step to the next, if the weights can stay there with them.
     fits = transformed.nbytes < context.target.l2_bytes * 0.6
     heights = [] if not fits else [1] if is_symbolic(rows) else [n for n in range(1, rows) if rows % n == 0]
     strip = next((n for n in heights if n * hint(tiles) >= _STRIP_TILES), rows)
     strips = batch * rows // strip
 
-    def buffer(channels: int) -> tuple[View, View, dict[str, int]]:
+    def buffer(channels: int, dtype: str) -> tuple[View, View, dict[str, int]]:
         # An odd number of cache lines between the cells keeps them out of each other's sets.
-        plane = (-(-strip * tiles * channels // 16) // 2 * 2 + 1) * 16
-        whole = View.new((strips, cells, plane), F32)
+        line = 64 // np.dtype(dtype).itemsize
+        plane = (-(-strip * tiles * channels // line) // 2 * 2 + 1) * line
+        whole = View.new((strips, cells, plane), dtype)
         used = whole._replace(
             shape=(strips, cells, strip * tiles, channels), strides=(cells * plane, plane, channels, 1)
         )
@@ -72,8 +115,9 @@ def emit_winograd(
             written, read, tasks // strips, Table.of([strips], lambda i: [i * each, (i + 1) * each]), each, each
         )
 
-    (before, inputs, before_fields), (after, products, after_fields) = buffer(depth), buffer(filters)
-    line, per_image = x.strides[1] * F32.itemsize, rows // strip
+    before, inputs, before_fields = buffer(depth, arithmetic.inputs)
+    after, products, after_fields = buffer(filters, arithmetic.accumulator)
+    line, per_image = x.strides[1] * x.dtype.itemsize, rows // strip
     advance, span = strip * side * line, (strip * side + 2) * line
     needs = Table.of(
         [batch, per_image], lambda image, i: [image * x.shape[1] * line + i * advance + end for end in (0, span)]
@@ -83,17 +127,20 @@ def emit_winograd(
     cost = 3 / context.target.lanes
     context.emit(WinogradInput(side), fields, batch * rows, scaled(before.size, cost), 1, reading)
 
-    bare = flatten(result(F32, lambda epilogue: None), products, lambda view: view)
+    bare = flatten(result(after.dtype, lambda epilogue: None), products, lambda view: view)
     patches = Patches(inputs, inputs.strides[:-1], np.zeros(1, np.int64), depth)
     matrices = Weights(
-        plain("float32"), transformed.reshape(cells, filters, depth), np.zeros((cells, filters), F32), np.inf
+        arithmetic, transformed.reshape(cells, filters, depth), np.zeros((cells, filters), after.dtype), np.inf
     )
     emit_gemm(context, bare, patches, matrices, [0, 1, 0], lambda tasks: by_strip(tasks, after, before))
     context.calls[-1].multiply_adds = output.size * 9 * depth
 
     plan = walk(context, epilogue, own_columns=always_tabled, keep_rows=True, known_channels=True)
-    fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output, "fall_back": FALL_BACK}
-    fields["gain"] = int(np.float32(np.abs(weights).mean() * filters).view(np.int32))
+    fields = {**plan.fields, **after_fields, "x": after, "height": axes[0].output}
+    if bias is None:
+        fields |= {"fall_back": FALL_BACK, "gain": int(np.float32(np.abs(weights).mean() * filters).view(np.int32))}
+    else:
+        fields["bias"] = np.ascontiguousarray(bias)
     whole = all(same(axis.output % side, 0) for axis in axes)
     kernel = WinogradOutput(side, plan.expression, whole)
     # The strips of the output differ in size, but nothing chains after them: the fallback steps write there too.

@@ -26,6 +26,8 @@ from armlet.backends.neon.vector.values import (
 
 # Adding this to a float32 below 2**22 rounds it to an integer, ties to even, and leaves that in the low bits.
 ROUNDER = 1.5 * 2**23
+# Adding this to an int32 below 2**22 gives the bits of the float that is ROUNDER more.
+RAISE = int(np.float32(ROUNDER).view(np.int32))
 
 
 def without_nan(x: Value) -> Value:
@@ -72,7 +74,7 @@ def _nearest_integer(x: Value) -> Value:
         return Value(call("llvm.aarch64.neon.fcvtns.v4i32.v4f32", result, x.ir), I32, x.lanes)
     if target().family == "x86":
         return Value(call(f"llvm.lrint.v{x.lanes}i32.v{x.lanes}f32", result, x.ir), I32, x.lanes)
-    return (x + ROUNDER).bits_as(I32) - int(np.float32(ROUNDER).view(I32))
+    return (x + ROUNDER).bits_as(I32) - RAISE
 
 
 def _fours(words: Value) -> list[list[Value]]:
