@@ -17,16 +17,17 @@ STORE, ADD, MULTIPLY, DIVIDE, MIN, MAX = range(6)
 
 # A job: one working memory's run of a program.
 WORDS, THREADS, POOL, SHARE, TIMES, CLOCK, SLOTS, CYCLES_PER_MEMBER, CYCLES_PER_CHUNK, BLOCK = range(0, 80, 8)
-RESUME, PAUSE_AFTER, NOW = range(80, 104, 8)
+RESUME, PAUSE_AFTER, BIG_MEMBERS, LITTLE_CHUNKS, NOW = range(80, 120, 8)
 DONE = LINE
 FIRST_MEMBER = 2 * LINE
 # A member of the team of threads that runs a job.
-CLAIMED, BASES, MAILBOX = 0, LINE, LINE + 8
+CLAIMED, BASES, MAILBOX, IS_LITTLE = 0, LINE, LINE + 8, LINE + 16
 MEMBER_BYTES = 2 * LINE
 MOST_CHUNKS_PER_MEMBER = 4
+MOST_CHUNKS_WITH_LITTLE = 32
 
-# The process's pool of workers.
-ACTIVE_CALLS, WORKERS, CPUS = range(0, 24, 8)
+# The process's pool of workers. Those after the first BIG_WORKERS are on little cores, SLOWNESS times slower at most.
+ACTIVE_CALLS, WORKERS, CPUS, BIG_WORKERS, SLOWNESS = range(0, 40, 8)
 FIRST_MAILBOX = LINE
 # A worker's mailbox.
 STATE, JOB, MEMBER, SLEEPING = range(0, 32, 8)

@@ -1,12 +1,23 @@
-"""How many CPUs this process can keep busy."""
+"""How many CPUs this process can keep busy, and which of them are the fast ones."""
 
 import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 _OWN_GROUPS = "/proc/self/cgroup"
 _GROUPS_ROOT = "/sys/fs/cgroup"
+_CPU_FOLDERS = "/sys/devices/system/cpu"
+_LEAST_BIG_SHARE = 2 / 3
+"""Of the largest capacity. A phone's prime and middle cores are within it, and a Cortex-A55 beside an A76 is not."""
+
+
+class Clusters(NamedTuple):
+    big: list[int]
+    little: list[int]
+    ratio: float
+    """The largest capacity over the smallest."""
 
 
 def allowed_cpus() -> int:
@@ -17,6 +28,19 @@ def allowed_cpus() -> int:
 def usable_cpus() -> int:
     """Those, or fewer where a container or a service has a quota: the kernel stalls all threads once it is spent."""
     return min([allowed_cpus(), *_quotas()])
+
+
+def clusters() -> Clusters | None:
+    """The allowed CPUs by Linux's measure of their speed, if it has one and some of them are little."""
+    if not hasattr(os, "sched_getaffinity"):
+        return None
+    try:
+        capacities = {cpu: int(_read(f"{_CPU_FOLDERS}/cpu{cpu}/cpu_capacity")) for cpu in os.sched_getaffinity(0)}
+    except (OSError, ValueError):
+        return None
+    largest, smallest = max(capacities.values()), max(min(capacities.values()), 1)
+    little = {cpu for cpu, capacity in capacities.items() if capacity < _LEAST_BIG_SHARE * largest}
+    return Clusters(sorted(capacities.keys() - little), sorted(little), largest / smallest) if little else None
 
 
 def _quotas() -> Iterator[int]:

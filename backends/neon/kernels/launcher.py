@@ -7,7 +7,10 @@ and the workers that accept are the job's team, and each member runs `Share`. `a
 word in one of the tables, which Python has filled in.
 
 The caller never waits for a worker to arrive. Each thread drains its own chunks of a step and then the others', so a
-worker that is late, preempted or on a little core only does less.
+worker that is late or preempted only does less.
+
+Steps are divided among the big cores alone. A member on a little core owns no chunks, and takes one only while its
+owner has enough others left to outlast it, so that nobody waits for a little core.
 """
 
 from collections.abc import Callable
@@ -70,7 +73,18 @@ class Run(Kernel):
                         s.write(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.CLAIMED, 0)
                     # Other calls have the CPUs that they run on: helpers would only take time from them.
                     helpers, spare = 0, s.read(pool + at.CPUS) - s.atomic_read(pool + at.ACTIVE_CALLS)
-                    for worker in range(s.atomic_read(pool + at.WORKERS)):
+                    workers, big_workers = s.atomic_read(pool + at.WORKERS), s.read(pool + at.BIG_WORKERS)
+                    big = threads if threads <= big_workers else big_workers + 1
+                    # Little cores are left asleep unless a step has enough chunks for them to take one.
+                    little_chunks, longest = s.read(pool + at.SLOWNESS) + 2, 0
+                    while big < threads and not s.read(step + at.JUMP):
+                        longest = longest if longest > s.read(step + at.CYCLES) else s.read(step + at.CYCLES)
+                        step += at.STEP_BYTES
+                    if longest < big * little_chunks * s.read(job + at.CYCLES_PER_CHUNK):
+                        workers, little_chunks = workers if workers < big_workers else big_workers, 0
+                    s.write(job + at.BIG_MEMBERS, big)
+                    s.write(job + at.LITTLE_CHUNKS, little_chunks)
+                    for worker in range(workers):
                         mailbox = pool + at.FIRST_MAILBOX + worker * at.MAILBOX_BYTES
                         if helpers + 1 < threads and helpers < spare and s.exchange_if(mailbox, at.FREE, at.RESERVED):
                             helpers += 1
@@ -78,6 +92,7 @@ class Run(Kernel):
                             for slot in range(FIRST_TENSOR, s.read(job + at.SLOTS)):
                                 s.write(s.read(record + at.BASES) + 8 * slot, s.read(bases + 8 * slot))
                             s.write(record + at.MAILBOX, mailbox)
+                            s.write(record + at.IS_LITTLE, 0 if worker < big_workers else 1)
                             s.write(mailbox + at.JOB, job)
                             s.write(mailbox + at.MEMBER, helpers)
                             s.atomic_write(mailbox, at.OFFERED)
@@ -123,44 +138,50 @@ class Share(Kernel):
 
         def share(f: Frame) -> int:
             job, member = f.frame, f.bases
-            bases = s.read(job + at.FIRST_MEMBER + member * at.MEMBER_BYTES + at.BASES)
-            words, threads, step = s.read(job + at.WORDS), s.read(job + at.THREADS), s.read(job + at.BLOCK)
+            record = job + at.FIRST_MEMBER + member * at.MEMBER_BYTES
+            bases, is_little = s.read(record + at.BASES), s.read(record + at.IS_LITTLE)
+            words, threads, step = s.read(job + at.WORDS), s.read(job + at.BIG_MEMBERS), s.read(job + at.BLOCK)
+            little_chunks = s.read(job + at.LITTLE_CHUNKS)
             end = step + at.STEP_BYTES if s.read(job + at.TIMES) else 0  # the caller times each step
             per_member, per_chunk = s.read(job + at.CYCLES_PER_MEMBER), s.read(job + at.CYCLES_PER_CHUNK)
             due, unreported, number, was_alone = 0, 0, 0, True
             while step != end and not s.read(step + at.JUMP):
-                tasks, cycles, grain, team, units = s.read(step + at.TASKS), s.read(step + at.CYCLES), 0, 1, 0
+                tasks, cycles, grain = s.read(step + at.TASKS), s.read(step + at.CYCLES), 0
+                team, units, each, with_little = 1, 0, 1, False
                 if cycles >= 2 * per_member:
                     grain = s.read(step + at.GRAIN)
                     units = tasks // grain
                     team = threads if cycles >= threads * per_member else cycles // per_member
                     team = team if team < units else units if units else 1
-                if unreported and team > 1:
+                    each, room = cycles // (team * per_chunk), units // (team * s.read(step + at.FEWEST))
+                    each = each if each < room else room
+                    with_little = 0 < little_chunks <= each and little_chunks <= at.MOST_CHUNKS_WITH_LITTLE
+                    most = at.MOST_CHUNKS_WITH_LITTLE if with_little else at.MOST_CHUNKS_PER_MEMBER
+                    each = most if each > most else each if each else 1
+                alone, takes_part = team == 1 and not with_little, with_little if is_little else member < team
+                if unreported and not alone:
                     s.atomic_add(job + at.DONE, unreported)
                     unreported = 0
                 spins = 0
-                while member < team and not (team == 1 and was_alone) and s.atomic_read(job + at.DONE) < due:
+                while takes_part and not (alone and was_alone) and s.atomic_read(job + at.DONE) < due:
                     spins += 1
                     s.pause() if spins < SPINS_BEFORE_YIELD else give_way(0, 0, 0)
                 kernel, frame = s.read(step + at.KERNEL), words + s.read(step + at.FRAME)
-                if team == 1:
+                if alone:
                     if member == 0:
                         s.invoke(kernel, frame, bases, 0, tasks)
                         unreported += 1
                     due += 1
                 else:
-                    each, most = cycles // (team * per_chunk), at.MOST_CHUNKS_PER_MEMBER
-                    each = each if each < most else most
-                    while each > 1 and each * team * s.read(step + at.FEWEST) > units:
-                        each -= 1
-                    each, finished, visited = each if each else 1, 0, 0
-                    while member < team and visited < team:
-                        owner = member + visited - (team if member + visited >= team else 0)
+                    # The owner may be about to finish a chunk, so only those that nobody has begun count.
+                    limit, finished, visited = each - little_chunks + 2 if is_little else each, 0, 0
+                    while takes_part and visited < team:
+                        owner = (member + visited) % team
                         # A member's counter only grows, so nobody has to reset it between steps.
                         counter = job + at.FIRST_MEMBER + owner * at.MEMBER_BYTES + at.CLAIMED
-                        seen, start = s.atomic_read(counter), number * most
+                        seen, start = s.atomic_read(counter), number * at.MOST_CHUNKS_WITH_LITTLE
                         taken = seen - start if seen > start else 0
-                        if taken >= each:
+                        if taken >= limit:
                             visited += 1
                         elif s.exchange_if(counter, seen, start + taken + 1):
                             chunk, chunks = owner * each + taken, team * each
@@ -170,7 +191,7 @@ class Share(Kernel):
                     if finished:
                         s.atomic_add(job + at.DONE, finished)
                     due += team * each
-                step, number, was_alone = step + at.STEP_BYTES, number + 1, team == 1
+                step, number, was_alone = step + at.STEP_BYTES, number + 1, alone
             return step  # the caller waits for each worker that has begun, and so for its last chunk
 
         return share
