@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,13 @@ import numpy as np
 from armlet.errors import expect
 from armlet.graph import Tensor
 from armlet.graph.descriptor import Op
-from armlet.graph.sizes import is_symbolic, same
+from armlet.graph.sizes import hint, is_symbolic, same
 from armlet.graph.tensor import Shape, TensorInfo, normalize_axes
 from armlet.ops.base import Composite, require_choice, require_integers
 from armlet.ops.expander import Expander
 from armlet.ops.indexing import Resample
+
+_MOST_CHECKED = 1 << 22
 
 
 class _Axis(NamedTuple):
@@ -36,11 +39,16 @@ class _Axis(NamedTuple):
 
 
 def _scaled(size: int, scale: float) -> int:
-    """The floor of the float32 product, which integers give too for as long as that is exact."""
-    numerator, denominator = np.float32(scale).as_integer_ratio()
-    if is_symbolic(size) and size * numerator <= 2**24 * (numerator & -numerator):
-        return size * numerator // denominator
-    return math.floor(np.float32(int(size)) * np.float32(scale))
+    """The floor of the float32 product. A symbol is scaled by a fraction, over the range of sizes in which that agrees."""
+    factor, example = np.float32(scale), hint(size)
+    if is_symbolic(size) and example < _MOST_CHECKED:
+        numerator, denominator = Fraction(float(factor)).limit_denominator(1 << 12).as_integer_ratio()
+        sizes = np.arange(min(max(256 * example, 1 << 16), _MOST_CHECKED))
+        wrong = np.flatnonzero(np.floor(sizes.astype(np.float32) * factor) != sizes * numerator // denominator)
+        low, high = wrong[wrong <= example].max(initial=-1), wrong[wrong >= example].min(initial=len(sizes))
+        if int(low) < size < int(high):
+            return size * numerator // denominator
+    return math.floor(np.float32(int(size)) * factor)
 
 
 def _half_pixel(i: np.ndarray, a: _Axis) -> np.ndarray:
