@@ -26,7 +26,7 @@ from armlet.host.memory import contiguous, return_freed_memory
 from armlet.host.spares import SpareArenas
 from armlet.options import Options
 from armlet.planning.conditions import Aspect, Conditions, Example, can_vary
-from armlet.planning.planned import RUNTIME, Pause, PlannedSegment, Progress
+from armlet.planning.planned import RUNTIME, STATE, Pause, PlannedSegment, Progress
 from armlet.storage.plans import Offer, PlanStore, name_of
 
 if TYPE_CHECKING:
@@ -220,11 +220,9 @@ class Executable(Locked):
             return None
         log.info(
             "planned %s %s in %.2f s, since %s",
-            *(
-                "a range of sizes from" if varied else "exactly",
-                _described(segment, arrays),
-                time.perf_counter() - start,
-            ),
+            "a range of sizes from" if varied else "the first sizes of" if segment is not self._first else "exactly",
+            _described(segment, arrays),
+            time.perf_counter() - start,
             "no earlier plan serves that" if len(segment.variants) > 1 else "there is no plan for these options yet",
         )
         # A plan that was made for one size gives way to a general one, which other processes will want too.
@@ -312,8 +310,10 @@ class Executable(Locked):
         return run
 
 
-def _described(segment: Segment, arrays: Arrays) -> dict[str, Shape]:
-    return {name: arrays[name].shape for name in segment.progress.infos if name in arrays}
+def _described(segment: Segment, arrays: Arrays) -> object:
+    if segment.progress.position or segment.progress.answers:
+        return f"the segment from layer {segment.progress.position}"
+    return {name.removeprefix(STATE): arrays[name].shape for name in segment.progress.infos if name in arrays}
 
 
 def _dynamic_workload(layer: Layer, backend: str, options: Options) -> DynamicCall:

@@ -23,6 +23,9 @@ from armlet.planning.planned import RUNTIME, PlannedGraph
 
 Arrays = dict[str, np.ndarray]
 
+_LENT_FROM_BYTES = 4 << 20
+"""Outputs of this size in all are more than malloc keeps for the next call."""
+
 
 @dataclass
 class Observer:
@@ -73,6 +76,7 @@ class Plan:
             (
                 tuple(x.shape for x in graph.outputs.values()),
                 tuple((x.shape, offset) for x, offset in planned.offsets.items()),
+                sum(x.info.nbytes for name, x in graph.outputs.items() if name not in planned.in_place),
                 tuple(part.arena_bytes for part in planned.with_inner()),
                 (0, *(layer.op.arena_bytes for layer in layers if hasattr(layer.op, "arena_bytes"))),
             )
@@ -86,7 +90,7 @@ class Plan:
 
     def arena_bytes(self, sizes: Sequence[int] = ()) -> int:
         """The working memory of one call. It is refused if that is past the limit."""
-        return self._checked_bytes(*self._measure(sizes)[2:])
+        return self._checked_bytes(*self._measure(sizes)[3:])
 
     def _checked_bytes(self, own: Sequence[int], compiled: Sequence[int]) -> int:
         self._limits.check(
@@ -102,7 +106,7 @@ class Plan:
 
     def direct_call(self, sizes: Sequence[int], arena: Arena) -> DirectCall | None:
         """A shortcut for calls of exactly these sizes, if the plan is one workload that has one. It keeps the arena."""
-        if len(self.workloads) != 1 or self.planned.in_place:
+        if len(self.workloads) != 1 or self.planned.in_place or self._measure(sizes)[2] >= _LENT_FROM_BYTES:
             return None
         descriptor, owners, outputs = self.workloads[0].descriptor, self._owners, self._outputs
         names = {handle: name for name, handle in self.inputs.items()}
@@ -137,9 +141,10 @@ class Plan:
     ) -> Arrays:
         """The outputs, in fresh arrays or those of `into`, which must not overlap the inputs."""
         check_stop()
-        shapes, places, own_bytes, compiled_bytes = self._measure(sizes)
+        shapes, places, output_bytes, own_bytes, compiled_bytes = self._measure(sizes)
         self._checked_bytes(own_bytes, compiled_bytes)
-        outputs, empty, in_place = {}, np.empty, self.planned.in_place
+        outputs, in_place = {}, self.planned.in_place
+        lender = arena if output_bytes >= _LENT_FROM_BYTES and not self._depth else None
         for (name, handle), shape in zip(self._outputs.items(), shapes, strict=True):
             dtype, array = handle.info.dtype, into.get(name) if into else None
             if name in in_place:
@@ -149,7 +154,9 @@ class Plan:
                 raise InputError(
                     f"output {name!r}: expected an array of {wanted}, got {array.dtype}{list(array.shape)}"
                 )
-            outputs[name] = empty(shape, dtype) if array is None else array
+            elif array is None:
+                array = lender.lend(name, shape, dtype) if lender else np.empty(shape, dtype)
+            outputs[name] = array
         try:
             memory = self._idle.pop()
         except IndexError:

@@ -1,7 +1,9 @@
 """Allocating memory, and the forms of array that kernels take."""
 
 import ctypes
+import math
 import os
+import weakref
 from contextlib import suppress
 
 import numpy as np
@@ -53,6 +55,7 @@ class Arena:
 
     def __init__(self) -> None:
         self._blocks: dict[object, tuple[np.ndarray, int]] = {}
+        self._loans: dict[str, list[tuple[np.ndarray, weakref.ref[np.ndarray]]]] = {}
 
     def reserve(self, name: object, nbytes: int) -> tuple[np.ndarray, int]:
         """A block of at least this size, and its address. What it held before may be lost."""
@@ -61,6 +64,22 @@ class Arena:
             memory = allocate(nbytes if block is None else max(nbytes, min(2 * len(block[0]), nbytes + _MOST_SPARE)))
             block = self._blocks[name] = memory, memory.ctypes.data
         return block
+
+    def lend(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+        """An array for the caller to keep. Once it and all its views are gone, its pages serve again.
+
+        The system would take them back, and a fault for each new one can take longer than a decoder's step. Two blocks
+        of a name are remembered, since a caller often holds one result while it asks for the next.
+        """
+        count, loans = math.prod(shape), self._loans.get(name, [])
+        nbytes, held = count * dtype.itemsize, [loan for loan in loans if loan[1]() is not None]
+        fitting = (block for block, user in reversed(loans) if nbytes <= len(block) <= 2 * nbytes and user() is None)
+        if (block := next(fitting, None)) is None:
+            block = allocate(nbytes + nbytes // 8 * bool(loans))
+        array = np.frombuffer(block.data, dtype, count)  # through a memoryview, so that this is the base of every view
+        spare = [loan for loan in loans if loan[1]() is None and loan[0] is not block and len(loan[0]) >= nbytes]
+        self._loans[name] = [*spare, *held, (block, weakref.ref(array))][-2:]
+        return array.reshape(shape)
 
 
 def return_freed_memory() -> None:

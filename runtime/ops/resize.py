@@ -39,7 +39,7 @@ class _Axis(NamedTuple):
 
 
 def _scaled(size: int, scale: float) -> int:
-    """The floor of the float32 product. A symbol is scaled by a fraction, over the range of sizes in which that agrees."""
+    """The floor of the float32 product. A symbol is scaled by a fraction, for the range in which that agrees."""
     factor, example = np.float32(scale), hint(size)
     if is_symbolic(size) and example < _MOST_CHECKED:
         numerator, denominator = Fraction(float(factor)).limit_denominator(1 << 12).as_integer_ratio()

@@ -93,6 +93,8 @@ class Context:
     """Tensors that exist only as terms, to be computed inside the kernel of their readers."""
     destinations: dict[Tensor, View] = field(default_factory=dict)
     """Where a tensor should be written to save a copy: in an output, or in its part of a concatenation."""
+    undelivered: dict[Tensor, View] = field(default_factory=dict)
+    """The program's outputs that no step has written yet."""
     copies: dict[View, View] = field(default_factory=dict)
     constants: dict[tuple[Any, ...], View] = field(default_factory=dict)
     """The arrays that calls were given, by type, shape and checksum."""

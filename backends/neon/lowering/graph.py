@@ -28,10 +28,11 @@ def lower(graph: Graph, target: Target, options: Options) -> Context:
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     external = [View.new(x.shape, x.dtype, new_slot(context)) for x in tensors]
     outputs = dict(zip(graph.outputs.values(), external[len(graph.inputs) :], strict=True))
-    results, producers = lower_graph(context, graph, external[: len(graph.inputs)], outputs), graph.producers()
+    context.undelivered = dict(outputs)
+    results, context.layers = lower_graph(context, graph, external[: len(graph.inputs)], outputs), ()
     for tensor, result, view in zip(graph.outputs.values(), results, external[len(graph.inputs) :], strict=True):
-        context.layers = (producers[tensor],) if tensor in producers else ()
-        copy(context, result, view)
+        if tensor in context.undelivered or view is not outputs[tensor]:
+            copy(context, result, view)
     # What does not change during a call is filled in before its first step.
     calls, context.calls, context.layers = context.calls, [], ()
     for (dtype, value), buffer in context.fills.items():
@@ -70,11 +71,14 @@ def lower_layers(context: Context, layers: Iterable[tuple[Layer, tuple[Layer, ..
         if not any(x.info.size for x in layer.outputs):
             context.views.update({x: View.new(x.shape, x.dtype) for x in layer.outputs})
         elif (value := LOWERINGS[type(layer.op)](context, layer.op, layer)) is None:
-            continue
+            pass
         elif layer.outputs[0] in deferred:
             context.lazy[layer.outputs[0]] = value
         else:
             finish(context, layer.outputs[0], _as_table(context, value) or value)
+        for y in layer.outputs:  # at once, so that the buffer which an output is a view of need not last to the end
+            if y in context.undelivered:
+                copy(context, context.view(y), context.undelivered.pop(y))
 
 
 def _as_table(context: Context, value: Lazy) -> Lazy | None:

@@ -10,7 +10,7 @@ from armlet import ops
 from armlet.building.tracer import Tracer
 from armlet.errors import expect
 from armlet.graph import Tensor
-from armlet.importers.onnx.common import positions, scaled
+from armlet.importers.onnx.common import scaled
 from armlet.importers.onnx.linear import matmul
 from armlet.importers.onnx.normalization import statistics
 from armlet.importers.onnx.quantized import Coding, real
@@ -95,7 +95,7 @@ def embed_layer_normalization(
     expect(
         ids.rank == 2 and bool(segments) == bool(segment_ids), "ids of rank 2, and a table for any segments", ids.info
     )
-    lookups = ((words, ids), (places, place_ids or net.constant(positions(net, ids.shape[1]))), (segments, segment_ids))
+    lookups = ((words, ids), (places, place_ids or net.counting(ids.shape[1], np.int64)), (segments, segment_ids))
     rows = [
         real(net, net.layer(ops.Gather(from_end=False), table, index)) for table, index in lookups if table and index
     ]

@@ -124,14 +124,14 @@ def test_a_loop_whose_count_is_an_input(backends):
     assert_matches_litert(doubling_loop(Input(np.int32(0), name="count")), feeds, backends)
 
 
-def test_a_counted_loop_is_unrolled():
+def test_a_counted_loop_is_one_segment():
     data, kinds = doubling_loop(4), []
     assert_matches_litert(data, [{"x": PAIR}])
     armlet.load(data, backends=["ref"]).debug(PAIR, lambda layer, outputs: kinds.append(layer.op.kind))
     assert kinds == ["add"] * 4
 
 
-def test_a_long_counted_loop_goes_on_after_the_unrolled_trips():
+def test_a_long_counted_loop():
     model = Writer()
     model.main.outputs = add_loop(model, 1100, [Input(PAIR)], lambda body, i, x: [apply(body, "ADD", x, np.float32(1))])
     assert_matches_litert(model.to_bytes(), [model.main.feed])
