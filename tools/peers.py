@@ -105,11 +105,17 @@ def openvino(path: str, threads: int) -> Runner:
     import openvino as ov
 
     # Left alone it computes in bfloat16 or float16 where the CPU has them, which is different work.
-    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    config = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "KV_CACHE_PRECISION": "f32"}
     compiled = ov.Core().compile_model(path, "CPU", config)
     request = compiled.create_infer_request()
     names = [min(output.names, default=str(position)) for position, output in enumerate(compiled.outputs)]
-    return lambda feed: dict(zip(names, request.infer([*feed.values()], share_inputs=True).values(), strict=True))
+    inputs = {name for port in compiled.inputs for name in port.names}
+
+    def run(feed: Arrays) -> Arrays:
+        results = request.infer(feed if feed.keys() <= inputs else [*feed.values()], share_inputs=True)
+        return dict(zip(names, results.values(), strict=True))
+
+    return run
 
 
 class Peer(NamedTuple):

@@ -7,7 +7,7 @@ import onnx
 import armlet
 from armlet.model.loader import read_network
 from tests.importers.tflite.cases import CASES
-from tests.shared import SHARED
+from tests.shared import MODELS
 from tests.support import accumulator, golden_network, switch
 
 PUBLISHED_TFLITE = [
@@ -117,7 +117,7 @@ def _tflite_seeds(folder):
     cases = {case.operator: case for case in random.Random(0).sample(usable, len(usable))}
     for operator, case in cases.items():
         (folder / f"{operator}.tflite").write_bytes(case.model()[0])
-    published = [path for name in PUBLISHED_TFLITE if (path := SHARED / "models" / f"{name}.tflite").exists()]
+    published = [path for name in PUBLISHED_TFLITE if (path := MODELS / f"{name}.tflite").exists()]
     return [folder / f"{operator}.tflite" for operator in cases] + published * 6
 
 
