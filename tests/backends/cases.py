@@ -285,7 +285,7 @@ def scatter_elements(d):
 
 
 def rfft(d):
-    return Case(ops.Rfft(), [d.plain((d.number(1, 7), d.one(1, 2, 13, 64, 100, 512)), "float32")])
+    return Case(ops.Rfft(), [d.plain((d.number(1, 7), d.one(1, 2, 13, 45, 64, 100, 154, 512)), "float32")])
 
 
 def detection(d):
@@ -430,7 +430,8 @@ def block_gather(d):
 
 # By the name of the kernel that they must reach.
 CASES = {
-    "Gemm": [matmul, conv, rfft, narrow_matmul],
+    "Gemm": [matmul, conv, narrow_matmul],
+    "Fourier": [rfft],
     "Attend": [attention],
     "BlockGemm": [block_matmul, block_extremes],
     "RoundBlocks": [lambda d: block_matmul(d, rounds=True, rows=7)],

@@ -150,8 +150,7 @@ def _speechmos() -> Handler:
     return lambda sound: dnsmos.run(sound, samples.RATE, return_df=False)
 
 
-# LiteRT's two sets of kernels differ from each other by 0.0008 on this model.
-@_program("basic-pitch", "basic_pitch", "audio: notes (TFLite)", samples.sound, 60, 0.002)
+@_program("basic-pitch", "basic_pitch", "audio: notes (TFLite)", samples.sound, 60)
 def _basic_pitch() -> Handler:
     from basic_pitch import FilenameSuffix, build_icassp_2022_model_path
     from basic_pitch.constants import AUDIO_N_SAMPLES

@@ -1,53 +1,51 @@
-"""The Fourier transform, as two small matrix multiplications (Cooley and Tukey's factoring, taken once)."""
+"""The Fourier transform."""
 
 import math
 
 import numpy as np
 
+from armlet.backends.neon.kernels.fourier import Fourier, roots_of_unity
 from armlet.backends.neon.lowering.context import Context
-from armlet.backends.neon.lowering.graph import lower_layers
+from armlet.backends.neon.lowering.mapping import dense
 from armlet.backends.neon.lowering.table import lowers
-from armlet.graph import Layer, Tensor
-from armlet.ops.builder import Builder
+from armlet.graph import Layer
 from armlet.ops.signal import Rfft
 
-_LARGEST_MATRIX = 1 << 24
+_LARGEST_RADIX = 512  # the time grows with it, and ref's does not
+_MOST_LANES = 4  # more would push the points of a usual frame out of the first cache
 
 
-def _factors(n: int) -> tuple[int, int]:
-    coarse = max(d for d in range(1, math.isqrt(n) + 1) if n % d == 0)
-    return coarse, n // coarse
-
-
-def _turns(exponents: np.ndarray, n: int) -> np.ndarray:
-    return np.exp(-2j * np.pi * (exponents % n) / n)
+def _radices(length: int) -> tuple[int, ...]:
+    """Factors of the number of complex points: fours, and then primes."""
+    left, radices = length if length % 2 else length // 2, []
+    for radix in (4, *range(2, math.isqrt(left) + 1)):
+        while left % radix == 0:
+            left //= radix
+            radices.append(radix)
+    return (*radices, left) if left > 1 else tuple(radices)
 
 
 def _declines(op: Rfft, layer: Layer) -> str | None:
-    n = int(layer.inputs[0].shape[-1])
-    return (
-        f"a transform of length {n} has no factors small enough" if 2 * n * _factors(n)[1] > _LARGEST_MATRIX else None
-    )
+    length = int(layer.inputs[0].shape[-1])
+    is_slow = max(_radices(length), default=1) > _LARGEST_RADIX
+    return f"a transform of length {length} has a prime factor above {_LARGEST_RADIX}" if is_slow else None
 
 
 @lowers(Rfft, declines=_declines)
 def rfft(context: Context, op: Rfft, layer: Layer) -> None:
-    (x,), (output,) = layer.inputs, layer.outputs
-    n, frames = int(x.shape[-1]), math.prod(x.shape[:-1])
-    coarse, fine = _factors(n)
-    # Sample j1 * fine + j2 reaches bin k1 + coarse * k2. First over j1, for each k1; then over j2, for each k2.
-    k1, j2, k2 = np.arange(coarse), np.arange(fine), np.arange(n // 2 // coarse + 1)
-    first = _turns(np.outer(k1, k1), coarse)
-    first = np.stack([first.real, first.imag], 1).reshape(2 * coarse, coarse)
-    second = _turns(j2[:, None] * (k1[:, None, None] + coarse * k2), n)
-    second = np.stack([second, 1j * second], 1).view(np.float64).reshape(coarse, 2 * fine, 2 * len(k2))
-
-    net, signal = Builder(), Tensor(x.info)
-    partial = net.matmul(first.astype(np.float32), net.reshape(signal, (frames, coarse, fine)))
-    partial = net.transpose(net.reshape(partial, (frames, coarse, 2 * fine)), (1, 0, 2))
-    bins = net.reshape(net.matmul(partial, second.astype(np.float32)), (coarse, frames, len(k2), 2))
-    bins = net.reshape(net.transpose(bins, (1, 2, 0, 3)), (frames, len(k2) * coarse, 2))
-    spectrum = net.reshape(net.along(bins, 1, slice(n // 2 + 1)), output.shape)
-    context.views[signal] = context.view(x)
-    lower_layers(context, [(part, (layer,)) for part in net.layers], deferred=set())
-    context.views[output] = context.view(spectrum)
+    (x,), (y,) = layer.inputs, layer.outputs
+    length, frames = int(x.shape[-1]), math.prod(x.shape[:-1])
+    radices, lanes = _radices(length), min(context.target.vector_bytes // 8, _MOST_LANES)
+    count = math.prod(radices)
+    points, spare = context.scratch(*((2 * lanes * n, np.float64) for n in (count, max(radices, default=1))))
+    fields = {
+        "x": dense(context, context.view(x)),
+        "y": context.output(y),
+        "frames": frames,
+        "order": np.arange(0, length, length // count).reshape(radices).T.ravel(),  # with their digits reversed
+        "roots": roots_of_unity(length),
+        "points": points,
+        "spare": spare,
+    }
+    tasks = (frames + lanes - 1) // lanes
+    context.emit(Fourier(length, radices, lanes), fields, tasks, tasks * count * (8 + sum(radices)))
