@@ -18,7 +18,7 @@ from armlet.backends.neon.vector.products import (
     multiply_add,
     swap_matrix_layout,
 )
-from armlet.backends.neon.vector.tiles import groups_per_load, outer_products
+from armlet.backends.neon.vector.tiles import first_sums, groups_per_load, outer_products
 from armlet.backends.neon.vector.values import (
     I32,
     I64,
@@ -133,14 +133,14 @@ class Gemm(Kernel):
         if self.prefetching_tiles:
             part = f.panel_stride // self.prefetching_tiles
             ahead = weights + f.panel_stride + minimum(place.turn, self.prefetching_tiles - 1) * part
-        if self.biased:
-            bias = [(weights.as_type(arithmetic.accumulator) + v * lanes).load(lanes) for v in range(vectors)]
-            weights = (weights.as_type(arithmetic.accumulator) + vectors * lanes).as_type(arithmetic.weights)
-        else:
-            bias = [constant(0, arithmetic.accumulator, lanes)] * vectors
-        x = f.x + cursor.offset(columns - 2) + place.pixel * f.x_stride
         held = [min(i, pixels - 1) for i in range(pixels + (pixels % 2 if arithmetic.is_matrix else 0))]
-        tile = [list(bias) for _ in held]
+        if self.biased:
+            biases = weights.as_type(arithmetic.accumulator)
+            tile = first_sums(biases, len(held), vectors, lanes)
+            weights = (biases + vectors * lanes).as_type(arithmetic.weights)
+        else:
+            tile = [[constant(0, arithmetic.accumulator, lanes)] * vectors for _ in held]
+        x = f.x + cursor.offset(columns - 2) + place.pixel * f.x_stride
         totals = Registers(
             [total for row in (swap_matrix_layout(tile) if arithmetic.is_matrix else tile) for total in row]
         )

@@ -219,8 +219,10 @@ def from_real(term: Term, info: TensorInfo, bound: float = np.inf) -> Lazy:
         return from_steps(term.cast(F32).apply("mul", reciprocal), info, bound * float(reciprocal.max()))
 
 
-def rescale(total: Term, factor: np.ndarray, info: TensorInfo, bound: float = np.inf) -> Lazy:
-    """`armlet.graph.quantization.rescale`. `bound` is on the size of the total."""
+def rescale(total: Term, factor: np.ndarray, info: TensorInfo, bound: np.ndarray | float = np.inf) -> Lazy:
+    """`armlet.graph.quantization.rescale`. `bound` is on the size of the total, for all channels or for each."""
     if not info.is_real:
         return total.cast(info.dtype)
-    return from_steps(total.cast(F32).apply("mul", factor), info, bound * float(np.max(factor, initial=0)))
+    with np.errstate(invalid="ignore"):
+        largest = float(np.max(bound * np.asarray(factor, np.float64), initial=0))
+    return from_steps(total.cast(F32).apply("mul", factor), info, largest)

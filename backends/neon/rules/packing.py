@@ -19,8 +19,8 @@ class Weights(NamedTuple):
     arithmetic: Arithmetic
     values: np.ndarray
     bias: np.ndarray
-    bound: float
-    """On the size of any sum."""
+    bound: np.ndarray | float
+    """On the size of each channel's sums."""
     late_bias: np.ndarray | None = None
     """A bias that is left out of the accumulators: one that could overflow them, or that of narrow floats."""
     shift: int = 0
@@ -46,7 +46,8 @@ def prepare(
     # Each input is within `reach` of the middle of its range.
     reach, middle = (limits.max - limits.min) / 2, (limits.max + limits.min) / 2 - x.zero_point
     spread, centre = np.abs(values).sum(-1, np.float64) * reach, values.sum(-1, np.float64) * middle
-    bound, late_bias = float((spread + np.abs(centre + bias)).max(initial=0)), None
+    bounds = spread + np.abs(centre + bias)
+    bound, late_bias = bounds.max(initial=0), None
     if bound >= 2**31 > (spread + np.abs(centre)).max() and x.is_real and bound < 2**53:
         bias, late_bias = np.zeros_like(bias), given
     fits = bound < 2**31 or late_bias is not None
@@ -57,9 +58,9 @@ def prepare(
     # The input's zero point moves into the bias. Sums on the way may wrap round; the last one fits.
     folded = bias.astype(np.int64) - zero_point_as(x, arithmetic.inputs) * values.sum(-1, np.int64)
     # Arm converts to float in one of its two pipes, at half the rate, where it subtracts in both.
-    is_raised = target.family == "arm" and x.is_real and bound < 2**22
+    is_raised = target.family == "arm" and x.is_real and bool(bound < 2**22)
     folded = (folded + RAISE * is_raised).astype(arithmetic.accumulator)
-    return Weights(arithmetic, values, folded, bound, late_bias, is_raised=is_raised)
+    return Weights(arithmetic, values, folded, bounds, late_bias, is_raised=is_raised)
 
 
 def panel_channels(channels: int, span: int) -> np.ndarray:

@@ -65,6 +65,8 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
     else:
         total = result(weights.arithmetic.accumulator if isinstance(weights, Weights) else weights.dtype, emit)
     bound = weights.bound if isinstance(weights, Weights) else 2.0**63
+    if isinstance(bound, np.ndarray):  # of groups, which lie side by side, or of matrices, which share the channels
+        bound = bound.reshape(-1, output.shape[-1]).max(0)
     adds_bias = len(layer.inputs) > 2 and not (
         isinstance(weights, Weights) and _constant_bias(context, layer) is not None
     )
