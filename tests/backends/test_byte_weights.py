@@ -74,13 +74,34 @@ def test_requantised_ties_go_to_even_and_large_sums_saturate(zero_point, scale):
     np.testing.assert_array_equal(armlet.load(net, ["neon"]).run(x)["y"], want)
 
 
+def convolution(values, dtype="int8"):
+    net = Network()
+    x = net.input("x", (2, 16, 16, values.shape[-1]), dtype, Quantization(1.0, 3))
+    weights = net.constant(values, "int8", Quantization(1.0))
+    net.output("y", net.layer(ops.Conv(padding="same"), x, weights, like=TensorInfo((), "float32")))
+    return net
+
+
 @pytest.mark.parametrize(
-    ("core", "taken"), [("avx2", True), ("cortex-a53", True), ("cortex-a72", False), ("cortex-a76", False)]
+    ("core", "depth", "side"),
+    [("avx2", 64, 4), ("cortex-a72", 64, 4), ("cortex-a53", 512, 2), ("cortex-a76", 64, None)],
 )
-def test_bytes_take_winograds_method_where_int16_products_are_not_much_dearer(core, taken):
-    net, rng = Network(), np.random.default_rng(0)
-    weights = net.constant(rng.integers(-127, 128, (64, 3, 3, 64)), "int8", Quantization(0.01))
-    x = net.input("x", (1, 16, 16, 64), "int8", Quantization(0.1, 3))
-    net.output("y", net.layer(ops.Conv(), x, weights, like=TensorInfo((), "int8", Quantization(1.0))))
-    calls = lower(net, find_target(core), Options()).calls
-    assert any(isinstance(call.kernel, WinogradInput) for call in calls) == taken
+def test_bytes_take_winograds_method_without_a_dot_product_where_it_is_exact(core, depth, side):
+    net = convolution(np.random.default_rng(0).integers(-127, 128, (64, 3, 3, depth)))
+    kernels = [call.kernel for call in lower(net, find_target(core), Options()).calls]
+    assert next((kernel.side for kernel in kernels if isinstance(kernel, WinogradInput)), None) == side
+
+
+@pytest.mark.aarch64
+@pytest.mark.parametrize("target", runnable_targets())
+@pytest.mark.parametrize(("dtype", "depth"), [("int8", 227), ("int8", 228), ("uint8", 114)])
+def test_the_largest_sums_come_through_winograds_method(target, dtype, depth):
+    """The depths are on either side of the limit for tiles of side 4."""
+    rng, limits = np.random.default_rng(0), np.iinfo(dtype)
+    values = rng.choice([-128, 127], (32, 3, 3, depth))
+    values[0], values[1] = -128, 127
+    x = rng.choice([limits.min, limits.max], (2, 16, 16, 1)).repeat(depth, -1).astype(dtype)
+    x[0, :8], x[0, 8:] = limits.min, limits.max
+    net = convolution(values, dtype)
+    got, want = (armlet.load(net, [backend], target=target).run(x)["y"] for backend in ("neon", "ref"))
+    np.testing.assert_array_equal(got, want)

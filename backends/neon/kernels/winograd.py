@@ -36,6 +36,9 @@ from armlet.backends.neon.vector.values import (
 
 # By the side of an output tile. Points whose product is 1 lose the fewest digits.
 POINTS = {2: (1.0,), 4: (0.5**0.5, 2**0.5)}
+# Integers need whole points, and weights that are scaled along each axis. The last cell's would outgrow int16, so a
+# part of its scale is applied to its sums.
+_WHOLE_POINTS, _SCALES, _LAST_CELL = {2: (1,), 4: (1, 2)}, {2: 2, 4: 24}, {2: 1, 4: 4}
 
 # A tile's size is the sum over the channels of its corners' magnitude. It holds an outlier if that is this many times
 # the size of the upper or lower half of any tile in its row. The error that it spreads is then 10^-4 of their values.
@@ -46,17 +49,37 @@ _NOISE = 2.0**-18
 _NEVER_OUTLIER, _ALWAYS_OUTLIER = 2.0**9, 2.0**22
 
 
-def _others(side: int, point: float | None = None) -> np.ndarray:
+Points = tuple[float, ...]
+
+
+def _points(side: int, dtype: np.dtype) -> Points:
+    return POINTS[side] if dtype == F32 else _WHOLE_POINTS[side]
+
+
+def _others(points: Points, point: float | None = None) -> np.ndarray:
     """The coefficients, in x * x, of the polynomial that is zero at every point but this one."""
-    return polyfromroots([p * p for p in POINTS[side] if p != point])
+    return polyfromroots([p * p for p in points if p != point])
 
 
-def weights_transform(side: int) -> np.ndarray:
-    """[side + 2, 3]"""
-    rows = [np.array([1, 0, 0]) / _others(side)[0]]
-    for p in POINTS[side]:
-        rows += [np.array([1, sign * p, p * p]) / (2 * p * p * polyval(p * p, _others(side, p))) for sign in (1, -1)]
-    return np.array([*rows, [0, 0, 1]])
+def weights_transform(side: int, dtype: np.dtype) -> np.ndarray:
+    """[side + 2, 3]. For integers it is scaled to whole numbers."""
+    points = _points(side, dtype)
+    rows = [np.array([1, 0, 0]) / _others(points)[0]]
+    for p in points:
+        rows += [np.array([1, sign * p, p * p]) / (2 * p * p * polyval(p * p, _others(points, p))) for sign in (1, -1)]
+    if dtype == F32:
+        return np.array([*rows, [0, 0, 1]])
+    return np.rint(np.array([*rows, [0, 0, 1 / _LAST_CELL[side]]]) * _SCALES[side])
+
+
+def spare_bits(side: int) -> int:
+    """Integer results are a multiple of the true sums. Dividing by its factors of two takes this many of their bits."""
+    return (_SCALES[side] ** 2 & -(_SCALES[side] ** 2)).bit_length() - 1
+
+
+def _unscaled(side: int, value: Value) -> Value:
+    """The value may have wrapped round. An odd factor has an inverse that undoes it all the same."""
+    return (value * pow(_SCALES[side] ** 2 >> spare_bits(side), -1, 2**32)) >> spare_bits(side)
 
 
 def _weighted(coefficients: Sequence[float] | np.ndarray, values: Sequence[Value]) -> Value:
@@ -68,19 +91,21 @@ def _weighted(coefficients: Sequence[float] | np.ndarray, values: Sequence[Value
 
 
 def _forward(side: int, cells: Sequence[Value]) -> list[Value]:
-    result = [_weighted(_others(side), cells[0::2])]
-    for p in POINTS[side]:
-        even, odd = _weighted(_others(side, p), cells[2::2]), _weighted(_others(side, p), cells[1:-1:2])
+    points = _points(side, cells[0].dtype)
+    result = [_weighted(_others(points), cells[0::2])]
+    for p in points:
+        even, odd = _weighted(_others(points, p), cells[2::2]), _weighted(_others(points, p), cells[1:-1:2])
         result += [_weighted([1, p], [even, odd]), _weighted([1, -p], [even, odd])]
-    return [*result, _weighted(_others(side), cells[1::2])]
+    return [*result, _weighted(_others(points), cells[1::2])]
 
 
 def _backward(side: int, cells: Sequence[Value]) -> list[Value]:
+    points, last = _points(side, cells[0].dtype), cells[-1]
     pairs = list(zip(cells[1:-1:2], cells[2:-1:2], strict=True))
     parts = [a + b for a, b in pairs], [a - b for a, b in pairs]
-    ends = {0: [cells[0]], side - 1: [cells[-1]]}
+    ends = {0: [cells[0]], side - 1: [last if last.dtype == F32 else last * _LAST_CELL[side]]}
     return [
-        _weighted([p**i for p in POINTS[side]] + [1] * len(ends.get(i, [])), parts[i % 2] + ends.get(i, []))
+        _weighted([p**i for p in points] + [1] * len(ends.get(i, [])), parts[i % 2] + ends.get(i, []))
         for i in range(side)
     ]
 
@@ -166,7 +191,7 @@ class WinogradOutput(Kernel):
     The transforms spread a NaN or an infinity over its tile, and likewise the rounding error of a huge number, such as
     a marker for missing data. Either sets `fall_back`. `gain` is what an input of 1 adds to a tile's size, as bits.
 
-    Integers have no such errors. Their weights were doubled along each axis, and their `bias` is added here.
+    Integers have no such errors. Their `bias` is added here, once the weights' scale is taken out.
     """
 
     side: int
@@ -190,7 +215,7 @@ class WinogradOutput(Kernel):
                         outliers.add(lines)
                     else:
                         bias = (f.bias + channel).load(lanes, count)
-                        lines = [[(value >> 2) + bias for value in line] for line in lines]
+                        lines = [[_unscaled(side, value) + bias for value in line] for line in lines]
                     for i, line in enumerate(lines):
                         for _ in when(whole or i == 0 or top + i < f.height):
                             cursor = Cursor(f, self.expression, first_row + i, channel)

@@ -17,7 +17,7 @@ from armlet.backends.neon.rules.gemm import Patches, emit_gemm, matrix_numbers
 from armlet.backends.neon.rules.narrowing import held_narrow
 from armlet.backends.neon.rules.packing import Weights, prepare, true_values
 from armlet.backends.neon.rules.patches import converted, mostly_padding, padded, runs_of, window_rows
-from armlet.backends.neon.rules.winograd import best_side, emit_winograd, suits_integers
+from armlet.backends.neon.rules.winograd import best_exact_side, best_side, emit_winograd
 from armlet.backends.neon.vector.quantized import RAISE
 from armlet.graph import Layer, Tensor
 from armlet.graph.quantization import multiplier, parameters
@@ -145,8 +145,10 @@ def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
             return _by_winograd(context, layer, axes, values, side)
         bias = None if bias is None else bias.reshape(op.groups, -1)
         weights = _gemm_weights(context, layer, values.reshape(op.groups, -1, depth), bias)
-        if op.groups == 1 and x.dtype.itemsize == 1 and suits_integers(context.target, axes, weights):
-            return _by_exact_winograd(context, layer, axes, prepare(context.target, x.info, values[None], bias, None))
+        if op.groups == 1 and (side := best_exact_side(context.target, axes, x.dtype, weights)):
+            return _by_exact_winograd(
+                context, layer, axes, prepare(context.target, x.info, values[None], bias, None), side
+            )
     elif depth:
         turned = _centered(context, filters, _plain_type(layer, depth), [*range(1, filters.rank), 0])
         weights = dense(context, turned, slack=True).reshape([depth, channels])
@@ -175,12 +177,12 @@ def _by_winograd(context: Context, layer: Layer, axes: list[WindowAxis], values:
     return total.cast(layer.outputs[0].dtype)
 
 
-def _by_exact_winograd(context: Context, layer: Layer, axes: list[WindowAxis], weights: Weights) -> Lazy:
+def _by_exact_winograd(context: Context, layer: Layer, axes: list[WindowAxis], weights: Weights, side: int) -> Lazy:
     x = layer.inputs[0]
 
     def emit(epilogue: Epilogue) -> None:
         emit_winograd(
-            context, epilogue, context.view(x), axes, weights.values[0], 2, x.info.zero_point, weights.bias[0]
+            context, epilogue, context.view(x), axes, weights.values[0], side, x.info.zero_point, weights.bias[0]
         )
 
     return _output(context, layer, weights, emit)

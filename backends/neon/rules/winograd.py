@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from armlet.backends.neon.kernels.winograd import POINTS, WinogradInput, WinogradOutput, weights_transform
+from armlet.backends.neon.kernels.winograd import POINTS, WinogradInput, WinogradOutput, spare_bits, weights_transform
 from armlet.backends.neon.lowering.context import FALL_BACK, Context, Fixed, Rows
 from armlet.backends.neon.lowering.terms import F32, Epilogue, flatten, result
 from armlet.backends.neon.lowering.views import View
@@ -42,11 +42,11 @@ def _cycles(
     cells, tiles = ((side + 2) ** 2, math.prod(-(-n // side) for n in sizes)) if side else (9, math.prod(sizes))
     in_vectors, out_vectors = (-(-n // target.lanes) for n in (depth, filters))
     products, nbytes = effort * tiles * cells * depth * out_vectors / 2, size * cells * depth * filters
-    per_cell = 4 * (in_vectors + out_vectors) if size == 4 else 1.3 * (in_vectors + 2 * out_vectors)
+    per_cell = 4 * (in_vectors + out_vectors) if size == 4 else (1 + (side or 0) / 6) * (in_vectors + 2 * out_vectors)
     transforms = tiles * cells * per_cell + 500 if side else 0
     bytes_per_cycle, thread_counts = _BUS["arm" if target.family == "arm" else "x86"]
-    waiting = nbytes / bytes_per_cycle * (nbytes > target.l2_bytes)
-    times = [1.15 ** bool(side) * max(products / n, waiting) + transforms / n for n in thread_counts]
+    waits = {n: nbytes / bytes_per_cycle * (nbytes > n * target.l2_bytes) for n in thread_counts}
+    times = [1.15 ** bool(side) * max(products / n, wait) + transforms / n for n, wait in waits.items()]
     return math.prod(times) ** (1 / len(times))
 
 
@@ -57,16 +57,19 @@ def best_side(target: Target, axes: Sequence[WindowAxis], weights: np.ndarray) -
     return min((None, *POINTS), key=lambda side: _cycles(target, axes, weights, side, 4))
 
 
-def suits_integers(target: Target, axes: Sequence[WindowAxis], direct: Weights) -> bool:
-    """Whether tiles of side 2, in int16, are exact for inputs of a byte and quicker than the direct way."""
+def best_exact_side(target: Target, axes: Sequence[WindowAxis], x: np.dtype, direct: Weights) -> int | None:
+    """The same for integers, which are transformed and multiplied as int16. Only sides that are exact count."""
     values, arithmetic = direct.values[0], direct.arithmetic
-    if target.dot or not _is_plain_3x3(axes) or arithmetic.weights not in ("int8", "int16"):
-        return False
-    # A transformed weight is the sum of up to nine, and the results are four times too large.
-    if 9 * int(np.abs(values).max()) >= 2**15 or 4 * 255 * np.abs(values).sum(1, np.int64).max() >= 2**31:
-        return False
+    if target.dot or x.itemsize > 1 or not _is_plain_3x3(axes) or arithmetic.weights not in ("int8", "int16"):
+        return None
+    largest_sum = int(np.abs(values).sum(1, np.int64).max()) * (128 if x == np.int8 else 255)
     size, effort = np.dtype(arithmetic.weights).itemsize, cost_over_int16(target, arithmetic)
-    return _cycles(target, axes, values, 2, 2) < _cycles(target, axes, values, None, size, effort)
+    costs: dict[int | None, float] = {None: _cycles(target, axes, values, None, size, effort)}
+    for side in POINTS:
+        growth = np.abs(weights_transform(side, x)).sum(1).max() ** 2  # that of the inputs is 100 at most, and fits
+        if growth * np.abs(values).max() < 2**15 and largest_sum << spare_bits(side) < 2**31:
+            costs[side] = _cycles(target, axes, values, side, 2)
+    return min(costs, key=costs.__getitem__)
 
 
 def emit_winograd(
@@ -88,7 +91,7 @@ def emit_winograd(
     rows, tiles = (-(-axis.output // side) for axis in axes)
     tiled = [axis._replace(window=side + 2, stride=side, output=n) for axis, n in zip(axes, (rows, tiles), strict=True)]
     x, cells = padded(context, x, tiled, arithmetic.inputs, zero_point), (side + 2) ** 2
-    matrix = weights_transform(side) * (1 if bias is None else 2)  # whole numbers, whose sums float32 holds exactly
+    matrix = weights_transform(side, np.dtype(arithmetic.weights))  # float32 holds the integers exactly
     taps = weights.astype(F32, copy=False).reshape(filters, 9, depth).swapaxes(0, 1).reshape(9, -1)
     transformed = np.kron(matrix, matrix).astype(F32) @ taps
     transformed = transformed.astype(arithmetic.weights, copy=False)

@@ -137,6 +137,13 @@ def keep_order(finished: Sequence[Value]) -> None:
     builder().asm(signature, "", f"{kind}," * len(operands) + "~{memory}", operands, side_effect=True)
 
 
+def after(finished: Sequence[Value], x: Value) -> Value:
+    """The Neon register x, which nothing can use until these are computed and all loads so far have been issued."""
+    operands = [x.ir, *(value.ir for value in finished)]
+    signature = ir.FunctionType(x.ir.type, [value.type for value in operands])
+    return x.like(builder().asm(signature, "", "=w,0," + "w," * len(finished) + "~{memory}", operands, True))
+
+
 def opaque(x: Value) -> Value:
     """A whole Neon register, as one that LLVM knows nothing about, and so leaves as it is."""
     if target().family != "arm":
@@ -163,18 +170,11 @@ def load_four(place: Pointer) -> list[Value]:
     return [Value(builder().extract_value(loaded, i), I32, 4).bits_as(place.dtype) for i in range(4)]
 
 
-def load_halves(place: Pointer) -> tuple[Value, Value]:
-    """16 bytes on Arm: the lower half in a vector register, and the upper in an integer one."""
-    words = place.as_type(I64)
-    upper = words[1]
-    kind = ir.FunctionType(upper.ir.type, [upper.ir.type])
-    return resize(words.as_type(I32).load(2), 4).bits_as(I64), upper.like(
-        builder().asm(kind, "", "=r,0", [upper.ir], False)
-    )
-
-
 def with_upper_half(lower: Value, upper: Value) -> Value:
-    return lower.like(builder().insert_element(opaque(lower).ir, upper.ir, ir.IntType(32)(1)))
+    """A Neon register from one that has its lower 64 bits, and an integer. LLVM does not get to merge their loads."""
+    word = builder().asm(ir.FunctionType(upper.ir.type, [upper.ir.type]), "", "=r,0", [upper.ir], True)
+    halves = after([], resize(lower.bits_as(I32), 4)).bits_as(I64)
+    return halves.like(builder().insert_element(halves.ir, word, ir.IntType(32)(1)))
 
 
 def gather(places: list[Pointer]) -> Value:

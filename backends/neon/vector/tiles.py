@@ -1,17 +1,19 @@
 """One trip of a register tile's sum, in the order that suits the target's registers and its core's pipeline."""
 
-from collections.abc import Iterator, Sequence
-from functools import cache
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from itertools import product
 
 import numpy as np
 
 from armlet.backends.neon.targets import Target
 from armlet.backends.neon.vector.memory import (
     Pointer,
+    after,
     all_at_once,
     keep_order,
     load_four,
-    load_halves,
     opaque,
     with_upper_half,
 )
@@ -27,6 +29,8 @@ from armlet.backends.neon.vector.values import I8, I16, I64, U32, Value, call, s
 Tile = list[list[Value]]
 
 _PREFETCH_BYTES = 256
+_LOAD_TURNS = 3
+"""The multiplies that an in-order core issues before it can use what it has loaded."""
 _PRODUCTS_PER_SPLIT_LOAD = 4
 """A load in halves is three instructions, which need this many multiplies to hide behind."""
 
@@ -101,7 +105,7 @@ class _NeonTrip:
         self._in_halves = target().loads_halves and self._is_whole and len(tile) >= _PRODUCTS_PER_SPLIT_LOAD
         self._sums: dict[int, Sequence[Value | None]] = {}
         self._inputs, self._held = cache(self._load_inputs), cache(self._load_words)
-        self._vectors, self._halves = cache(self._load_vectors), cache(self._load_halves)
+        self._vectors = cache(self._load_vectors)
 
     def emit(self) -> None:
         if self._in_halves:
@@ -121,16 +125,48 @@ class _NeonTrip:
             keep_order([*self._stages(step, self._weight(step))][-1])
 
     def _emit_in_halves(self) -> None:
-        """Every load is of 64 bits and hides behind a multiply. Each starts early enough never to be waited for."""
-        self._inputs(0)
-        for step in range(len(self._steps)):
-            (totals,) = self._stages(step, self._weight(step))
-            if step + 1 < len(self._steps):
-                self._inputs(self._steps[step + 1][0])
-                totals.append(self._weight(step + 1))
-            if step + 2 < len(self._steps):
-                self._halves(step + 2)
-            keep_order(totals)
+        """Each multiply has one 64-bit load or insert beside it, which is early enough never to be waited for."""
+        pixels, vectors, arithmetic = len(self._tile), len(self._tile[0]), self._arithmetic
+        per_load, lanes = groups_per_load(arithmetic, target()) // 2, arithmetic.lanes(target())
+        held: dict[tuple[int, int], Value] = {}
+        halves: dict[tuple[int, int], Value] = {}
+        whole = {0: self._weight(0)}
+        beside: dict[int, list[Callable[[], Value | None]]] = defaultdict(list)
+
+        def plan(earliest: int, latest: int, action: Callable[..., Value | None], *arguments: int) -> None:
+            """Beside the first of these multiplies that has nothing yet. Those below zero come before the first."""
+            free = (turn for turn in range(max(earliest, 0), latest + 1) if not beside[turn])
+            beside[next(free, max(earliest, -1))].append(partial(action, *arguments))
+
+        def load_input(first: int, pixel: int) -> None:
+            held[first, pixel] = self._load_word(pixel, first, min(per_load, len(self._weights) - first))
+
+        def load_half(step: int, half: int) -> None:
+            place = self._place(step)
+            halves[step, half] = place.as_type(I64)[1] if half else place.as_type(U32).load(2)
+
+        def insert(step: int) -> Value:
+            whole[step] = with_upper_half(halves[step, 0], halves[step, 1]).bits_as(arithmetic.weights)
+            return whole[step]
+
+        for first, pixel in product(range(0, len(self._weights), per_load), range(pixels)):
+            use = first * vectors * pixels + pixel
+            plan(use - pixels, use - _LOAD_TURNS, load_input, first, pixel)  # its register is free from the earliest
+        for step in range(1, len(self._steps)):
+            start = (step - 1) * pixels
+            for half in range(2):
+                plan(start - pixels, start - _LOAD_TURNS, load_half, step, half)
+            plan(start, start + pixels - _LOAD_TURNS, insert, step)
+            if step % 4 == 2:
+                plan(start, start + 2 * pixels - 1, self._prefetch, step)
+
+        finished = [x for action in beside[-1] if (x := action()) is not None]
+        for turn, ((step, (group, v)), pixel) in enumerate(product(enumerate(self._steps), range(pixels))):
+            whole[step] = after(finished, whole[step])
+            x = shuffle(held[group - group % per_load, pixel], [group % per_load] * lanes).bits_as(arithmetic.inputs)
+            self._tile[pixel][v] = multiply_add(self._tile[pixel][v], x, whole[step])
+            keep_order([self._tile[pixel][v]])
+            finished = [x for action in beside[turn] if (x := action()) is not None]
 
     def _emit_in_order(self) -> None:
         """Any load stops the multiplies, so as many go together as there are registers for, and hide each other's wait.
@@ -186,19 +222,19 @@ class _NeonTrip:
             return [shuffle(x, [(lane + 2) % 16 for lane in range(16)]) for x in self._inputs(group - 1)]
         if arithmetic.short_groups:
             return [shuffle(x.bits_as(I16), [0] * 4 + [1] * 4).bits_as(I8) for x in self._held(group, 1)]
-        per_load //= 2 if self._in_halves else 1
         first, lane = group - group % per_load, group % per_load
         held = self._held(first, min(per_load, len(self._weights) - first))
         return [shuffle(x, [lane] * arithmetic.lanes(target())).bits_as(arithmetic.inputs) for x in held]
 
     def _load_words(self, first: int, count: int) -> list[Value]:
+        return [self._load_word(pixel, first, count) for pixel in range(len(self._tile))]
+
+    def _load_word(self, pixel: int, first: int, count: int) -> Value:
+        """A register with `count` groups of one pixel's inputs."""
         lanes = groups_per_load(self._arithmetic, target())
-        held = [
-            (x + first).load(lanes, lanes if count == 3 and self._arithmetic.group > 1 else count) for x in self._words
-        ]
-        if count == 1:  # LLVM would broadcast it as it loads, which takes an address of its own for each
-            held = [opaque(x) for x in held]
-        return held
+        held = (self._words[pixel] + first).load(lanes, lanes if count == 3 and self._arithmetic.group > 1 else count)
+        # LLVM would broadcast a single one as it loads, which takes an address of its own for each.
+        return opaque(held) if count == 1 else held
 
     def _weight(self, step: int) -> Value:
         _, v = self._steps[step]
@@ -212,20 +248,18 @@ class _NeonTrip:
         return 2 if not self._is_whole else 4 if mostly_loads else 1
 
     def _load_vectors(self, step: int) -> list[Value]:
-        if self._in_halves and step:
-            return [with_upper_half(*self._halves(step)).bits_as(self._arithmetic.weights)]
         count = min(self._vectors_per_load, len(self._tile[0]) - self._steps[step][1])
+        if target().in_order and step % 4 == 2:
+            self._prefetch(step)
         return load_four(self._place(step)) if count == 4 else load_weights(self._arithmetic, self._place(step), count)
-
-    def _load_halves(self, step: int) -> tuple[Value, Value]:
-        return load_halves(self._place(step))
 
     def _place(self, step: int) -> Pointer:
         group, v = self._steps[step]
-        place = self._weights[group] + v * self._size
-        if target().in_order and step % 4 == 2:  # once for each cache line: nothing here runs ahead of a miss
-            (place.as_type(I8) + _PREFETCH_BYTES).prefetch()
-        return place
+        return self._weights[group] + v * self._size
+
+    def _prefetch(self, step: int) -> None:
+        """Called once for each cache line, since nothing on an in-order core runs ahead of a miss."""
+        (self._place(step).as_type(I8) + _PREFETCH_BYTES).prefetch()
 
 
 def _matrix_products(tile: Tile, inputs: Sequence[Pointer], weights: Sequence[Pointer]) -> None:
