@@ -15,6 +15,9 @@ from armlet.backends.neon.vector import functions, quantized
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import (
     BOOL,
+    I8,
+    I32,
+    U8,
     Number,
     Value,
     at_least,
@@ -108,8 +111,20 @@ def apply(
             result = Evaluation(f, expression, batch, size, part, known, start, loaded, flat).vector(last)
             if flat:
                 batch[0].places[0].store(result)
+            # Neon has no vector of four bytes, and LLVM would build one a lane at a time.
+            as_words = (
+                target().family == "arm"
+                and result.dtype in (I8, U8)
+                and size % 8 == 4
+                and isinstance(part, int)
+                and part >= size
+            )
             for i, cell in enumerate(() if flat else batch):
-                (cell.places[0] + start).store(result[i * size : (i + 1) * size], part)
+                if as_words:
+                    words = result.bits_as(I32)[i * size // 4 : (i + 1) * size // 4]
+                    (cell.places[0] + start).as_type(I32).store(words if size > 4 else words[0])
+                else:
+                    (cell.places[0] + start).store(result[i * size : (i + 1) * size], part)
 
 
 def _lies_flat(f: Frame, operand: int, channels: int) -> bool:
