@@ -12,6 +12,7 @@ from PIL import Image
 
 from armlet.tools.cli import main
 from armlet.tools.operator_page import render
+from tests.model.test_decoders import prefill_and_decode
 from tests.shared import shared_file
 from tests.tools.models import write_classifier
 
@@ -22,6 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FILES = {
     "model.tflite": lambda path: shutil.copyfile(shared_file("vww_int8.tflite"), path),
     "model.onnx": write_classifier,
+    "decoder.tflite": lambda path: path.write_bytes(prefill_and_decode("float32")),
     "photo.jpg": lambda path: Image.open(ROOT / "examples/photos/cat.png").convert("RGB").save(path),
 }
 

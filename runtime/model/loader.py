@@ -113,7 +113,11 @@ def open_source(
 def _from_bytes(data: bytes, request: Request, options: Options, use_cache: bool) -> Source:
     if not use_cache:
         return Source(request.read(data, "")[0])
-    key = request.key("bytes", compile_cache.digest(data))
+    key = request.key("bytes", digest := compile_cache.digest(data))
     if container := Container.cached(key):
-        return Source(container, options.backends)
-    return Source.stored(request.read(data, "")[0], key, options.backends)
+        source = Source(container, options.backends)
+    else:
+        source = Source.stored(request.read(data, "")[0], key, options.backends)
+    if source.container:
+        source.container.origin = digest.hex()
+    return source

@@ -77,6 +77,8 @@ class Container(Blobs):
         _, index_size = read_header(data, len(data))
         self.identity = cache.digest(data[: HEADER.size + index_size]).hex()
         """Stands for the whole content, since the index lists every blob's digest."""
+        self.origin = self.identity
+        """Stands for the file that it was read from, which a model's signatures have in common."""
         self._body = data[HEADER.size + aligned(index_size) :]
         self.sections, self._places = read_index(data[HEADER.size : HEADER.size + index_size])
 

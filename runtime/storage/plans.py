@@ -32,6 +32,7 @@ Planner = Callable[[Options], PlannedSegment]
 MOST_STORED = 16
 """Plans of one segment in the cache. Only a network that pins what varies comes near it."""
 _SHARE_FROM_BYTES = 1 << 16
+_OPEN_WEIGHTS: WeakValueDictionary[str, Container] = WeakValueDictionary()
 
 
 class Offer(NamedTuple):
@@ -105,7 +106,8 @@ class StoredPlans(PlanStore):
     """The plans of a network that lies in a container.
 
     A new plan is written to the cache and mapped back, so a cold model holds no more memory than a warm one. Arrays
-    that no earlier plan has go to an entry of their own, which later plans refer to.
+    that no earlier plan has go to an entry of their own, which later plans refer to, those of the file's other
+    signatures included.
     """
 
     def __init__(self, source: Container, use_cache: bool, trusted: bool) -> None:
@@ -148,7 +150,7 @@ class StoredPlans(PlanStore):
 
     def _entries(self, key: str, options: Options) -> Iterator[tuple[str, Container | None]]:
         for number in range(MOST_STORED if self._use_cache else 0):
-            name = self._cache_key(f"plan {key} {number}", options)
+            name = self._cache_key(f"plan {key} {number}", self._source.identity, options)
             yield name, Container.cached(name)
 
     def _shipped(self, key: str, options: Options) -> Iterator[tuple[str, tuple[str, ...], bool]]:
@@ -172,13 +174,13 @@ class StoredPlans(PlanStore):
             if fits:
                 yield name, asked, bool(fingerprints)
 
-    def _cache_key(self, name: str, options: Options) -> str:
+    def _cache_key(self, name: str, owner: str, options: Options) -> str:
         fingerprint = get_backend(options.backends[0]).fingerprint(options)
         settings = replace(options, threads=None, target=None)  # the fingerprint has the target, under one name
-        return repr((name, self._source.identity, build_digest(), settings, fingerprint))
+        return repr((name, owner, build_digest(), settings, fingerprint))
 
     def _weights_named(self, name: str) -> Container | None:
-        if name not in self._weights and (container := Container.cached(f"weights {name}")):
+        if name not in self._weights and (container := _stored_weights(name)):
             self._weights[name] = container
         return self._weights.get(name)
 
@@ -195,12 +197,10 @@ class StoredPlans(PlanStore):
 
     def _store(self, key: str, segment: PlannedSegment, options: Options) -> Offer | None:
         # The list only helps plans to share: each names the entries that it needs, and those are named by content.
-        list_key, public = self._cache_key("list of weights", options), self._source.is_public
+        list_key, public = self._cache_key("list of weights", self._source.origin, options), self._source.is_public
         listed = json.loads(bytes(cache.read(list_key) or b"[]"))
         # A stored plan must refer to what is on disk now, which may be less than what was mapped earlier.
-        shared = {
-            name: self._weights.setdefault(name, x) for name in listed if (x := Container.cached(f"weights {name}"))
-        }
+        shared = {name: self._weights.setdefault(name, x) for name in listed if (x := _stored_weights(name))}
         blobs: dict[str, memoryview] = {}
         present: Any = ChainMap(*shared.values(), self._source)  # type: ignore[arg-type]
         document = encode(segment, blobs, options.backends, present)
@@ -210,7 +210,7 @@ class StoredPlans(PlanStore):
             name = name_of(sorted(arrays))
             if not (container := Container.stored(f"weights {name}", pack({}, arrays), public)):
                 return None
-            self._weights[name] = shared[name] = container
+            self._weights[name] = shared[name] = _OPEN_WEIGHTS.setdefault(name, container)
             cache.write(list_key, json.dumps(list(shared)).encode(), public)
             own = {document: blobs[document]}
         weights = tuple(name for name, container in shared.items() if not blobs.keys().isdisjoint(container))
@@ -221,6 +221,12 @@ class StoredPlans(PlanStore):
         if entry is None:
             return None
         return Offer(entry.identity, segment.conditions, functools.partial(self._load, entry, weights, options))
+
+
+def _stored_weights(name: str) -> Container | None:
+    """An entry that is in the cache now. The process holds it once, however many models use it."""
+    container = Container.cached(f"weights {name}")
+    return container and _OPEN_WEIGHTS.setdefault(name, container)
 
 
 def _suggest_trust() -> None:

@@ -63,6 +63,7 @@ class FileSource(Source):
         super().__init__(summary)
         self._path, self._request, self._held = os.path.abspath(path), request, held
         self._digests: dict[str, bytes] = self.section("digests", dict)
+        summary.origin = repr(self._digests)
         self._network_key = Container.key(request.key("network", self._digests))
         self._entry = cache.hold(self._network_key)
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from armlet import ops
 from armlet.backends.neon.kernels.base import Kernel
 from armlet.backends.neon.lowering.terms import Lazy
 from armlet.backends.neon.lowering.views import Buffer, View
@@ -113,6 +114,11 @@ class Context:
     @cached_property
     def constant_bytes(self) -> int:
         return sum(x.value.nbytes for layer in self.graph.layers for x in layer.inputs if x.value is not None)
+
+    @cached_property
+    def updates_fixed_cache(self) -> bool:
+        """Such a decoder has a plan for the prompt and another for each token, which are to share their weights."""
+        return any(isinstance(layer.op, ops.Overwrite) for layer in self.graph.layers)
 
     def view(self, tensor: Tensor) -> View:
         if tensor not in self.views:

@@ -84,7 +84,8 @@ def emit_gemm(
     may_be_narrow = constant and channels >= 4 * target.lanes and not at_most(14, width)
     sizes = (6 if may_be_narrow else 840) if is_symbolic(width) else width, 960 if is_symbolic(channels) else channels
     choices = variants(target, arithmetic) if constant else [arithmetic]
-    arithmetic, pixels, vectors = choose_tile(target, choices, x.runs.shape[0], x.depth if constant else 64, *sizes)
+    run_depth, is_shared = x.depth if constant else 64, constant and context.updates_fixed_cache
+    arithmetic, pixels, vectors = choose_tile(target, choices, x.runs.shape[0], run_depth, *sizes, is_shared)
     span = vectors * arithmetic.lanes(target)
     panels, shift = -(-channels // span), 0
     fields: Fields

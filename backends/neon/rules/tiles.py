@@ -64,15 +64,18 @@ def narrow_vectors(target: Target, channels: int) -> int:
 
 
 def choose_tile(
-    target: Target, choices: Sequence[Arithmetic], runs: int, depth: int, width: int, channels: int
+    target: Target, choices: Sequence[Arithmetic], runs: int, depth: int, width: int, channels: int, is_shared: bool
 ) -> Tile:
     """The block of output that the kernel sums in registers: so many pixels, by so many vectors of channels.
 
     Every tile that fits the registers is costed for a row of `width` pixels, in issue slots, and the cheapest wins. Its
     weights are a panel, over which the row's tiles take turns. A tile that overhangs the edge costs as a whole one.
+    Weights that are shared with plans for other widths have one packed form, whatever the width.
     """
+    if is_shared:
+        choices = [max(choices, key=lambda arithmetic: arithmetic.is_matrix)]
     costs = {}
-    panel_vectors = [narrow_vectors(target, channels)] if choices[0].widens else range(1, 9)
+    panel_vectors = [narrow_vectors(target, channels)] if is_shared or choices[0].widens else range(1, 9)
     for arithmetic, vectors, pixels in itertools.product(choices, panel_vectors, range(1, min(width, 14) + 1)):
         tile = Tile(arithmetic, pixels, vectors)
         registers, slots, totals = _inner_loop(target, tile)
