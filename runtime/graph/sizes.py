@@ -192,7 +192,10 @@ class Size:
     __mul__, __rmul__ = _arithmetic(poly.multiply, "mul")
     __floordiv__, __rfloordiv__ = _arithmetic(_quotient, "floordiv")
     __mod__, __rmod__ = _arithmetic(lambda a, b: poly.add(a, poly.multiply(_quotient(a, b), b), -1), "mod")
-    __float__, __pow__, __and__, __or__, bit_length = map(_pinned, "__float__ __pow__ __and__ __or__ bit_length".split())  # fmt: skip  # noqa: SIM905, E501
+    __float__, __and__, __or__, bit_length = map(_pinned, ("__float__", "__and__", "__or__", "bit_length"))
+
+    def __pow__(self, other: Any) -> Any:
+        return int(self) ** other
 
     def __truediv__(self, other: Any) -> Any:
         return int(self) / other

@@ -36,6 +36,7 @@ class _Phases(NamedTuple):
 
 
 def _phases(size: int, window: int, stride: int, dilation: int, before: int, output: int) -> _Phases:
+    window = int(window)
     delays, phases = np.divmod(np.arange(window) * dilation, stride)
     longest, step = int(delays[-1]), max(int(np.gcd.reduce(delays)), 1)
     taps = np.full((stride, longest // step + 1), -1)

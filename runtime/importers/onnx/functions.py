@@ -12,6 +12,7 @@ from onnx import defs, helper
 from armlet.building.tracer import Tracer
 from armlet.errors import ModelError, expect
 from armlet.graph import Tensor, numbered
+from armlet.graph.sizes import is_symbolic
 from armlet.importers.imported import Imported
 from armlet.importers.onnx.common import type_code, widened
 from armlet.importers.onnx.nodes import NodeReader, Scope
@@ -52,12 +53,14 @@ def expand(net: Tracer, op: Imported, inputs: Sequence[Tensor | None]) -> list[T
     return net.inline(scope.graph.pruned(), [x for x in inputs if x is not None])
 
 
+def _type_of(x: Tensor) -> onnx.TypeProto:
+    return helper.make_tensor_type_proto(type_code(x.dtype), [None if is_symbolic(n) else n for n in x.shape])
+
+
 def _body(schema: Any, node: onnx.NodeProto, inputs: Sequence[Tensor | None]) -> onnx.FunctionProto:
     if schema.has_function:
         return schema.function_body
-    types = [
-        onnx.TypeProto() if x is None else helper.make_tensor_type_proto(type_code(x.dtype), x.shape) for x in inputs
-    ]
+    types = [onnx.TypeProto() if x is None else _type_of(x) for x in inputs]
     try:
         body = schema.get_context_dependent_function(node.SerializeToString(), [t.SerializeToString() for t in types])
     except (RuntimeError, defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:

@@ -146,7 +146,7 @@ def select_v2(net: Tracer, condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     """Where there is only one value, LiteRT keeps the shape that the file declares."""
     chosen = net.where(condition, net.reinterpret(a, None), net.reinterpret(b, None))
     declared = net.like[0].shape
-    return net.reshape(chosen, declared) if {*chosen.shape, *declared} <= {1} else chosen
+    return net.reshape(chosen, declared) if all(n == 1 for n in (*chosen.shape, *declared)) else chosen
 
 
 @converts("SELECT", linear=True)

@@ -117,7 +117,7 @@ def softmax(net: Tracer, x: Tensor, beta: float, like: TensorInfo) -> Tensor:
     below = _scaled(-np.arange(_SPAN + 1), float(np.float32(x.info.scale * beta)) / step)
     by_distance = _interpolated(np.exp, step, _HIGH, 2 / _SPAN)[np.maximum(below + _SPAN, 0).astype(np.int32)]
     reciprocals = _interpolated(lambda fraction: 1 / (1 + fraction), 1 / _SPAN, _LOW, 2 / _SPAN)
-    exponents = 13 + np.frexp(np.arange(2 * x.shape[-1] + 1))[1]  # of each sum, by its bits from the 14th up
+    exponents = 13 + np.frexp(np.arange(2 * int(x.shape[-1]) + 1))[1]  # of each sum, by its bits from the 14th up
 
     def look_up(table: np.ndarray, indices: Tensor) -> Tensor:
         return net.cast(net.gather(table.astype(np.int16), indices), np.int32)

@@ -31,7 +31,7 @@ class Dynamic(NamedTuple):
 
 
 def transposed(net: Tracer, weights: Tensor) -> Tensor:
-    """The steps of an unrolled recurrent layer share their weights, and so must share the one matrix to be packed."""
+    """Products that share their weights, as in a recurrence that was exported unrolled, share one matrix to pack."""
     if weights.value is None:
         return net.transpose(weights, (1, 0))
     if weights not in _TRANSPOSED:

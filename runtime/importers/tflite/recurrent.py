@@ -15,8 +15,8 @@ from armlet.importers.tflite import products
 from armlet.importers.tflite.indexing import matrix_diag
 from armlet.importers.tflite.table import activate, choice, converts, require_rank
 from armlet.ops.dense import Activation
-from armlet.ops.expander import Expander
-from armlet.ops.recurrent import Lstm, join_gates
+from armlet.ops.expander import Expander, Tensors
+from armlet.ops.recurrent import Lstm, join_gates, recur
 
 Inputs = Sequence[Tensor | None]
 
@@ -240,14 +240,13 @@ def _run_rnn(
         inputs = net.add(inputs, auxiliary)
     shape = (inputs.shape[1 - time], inputs.shape[2])
     expect(state.shape == shape and recurrent.shape == (shape[1],) * 2, f"a state of shape {shape}", state.info)
-    matrix, outputs = products.transposed(net, recurrent), []
-    order = range(steps.shape[time])[:: -1 if backward else 1]
-    for t in order:
-        total = net.add(net.along(inputs, time, t), products.matmul(net, state, matrix, None, asymmetric))
-        state = activate(net, total, activation)
-        outputs.append(state)
-    sequence = net.stack(outputs[:: order.step], time) if outputs else inputs
-    return [net.reshape(sequence, (*x.shape[:-1], shape[1])), state]
+    matrix = products.transposed(net, recurrent)
+
+    def step(states: Tensors, sums: Tensor) -> Tensors:
+        return [activate(net, net.add(sums, products.matmul(net, states[0], matrix, None, asymmetric)), activation)]
+
+    sequence, state = recur(net, step, [state], net.move_axis(inputs, time, 0), None, backward)
+    return [net.reshape(net.move_axis(sequence, 0, time), (*x.shape[:-1], shape[1])), state]
 
 
 @converts("RNN UNIDIRECTIONAL_SEQUENCE_RNN", updates=(4,))

@@ -109,7 +109,7 @@ def _conv(
     # Dynamic range: XNNPACK takes int8 weights, and runs a pointwise convolution as a product whose rows are pixels.
     # LiteRT's own kernels take the rest, and use no zero point for an ordinary convolution with one weight scale.
     by_xnnpack = kind == "2d" and weights.dtype == np.int8 and not packed_weights
-    by_pixel = by_xnnpack and {*weights.shape[1:-1], *strides, groups} == {1}
+    by_pixel = by_xnnpack and all(n == 1 for n in (*weights.shape[1:-1], *strides, groups))
     scales = set(weights.quantization.scales if weights.quantization else ())
     asymmetric = by_xnnpack or kind == "depthwise" or groups > 1 or len(scales) > 1
     op = ops.Conv(strides, padding_mode(padding), dilations, groups)
