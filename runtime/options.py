@@ -44,6 +44,8 @@ def _rewrites_from_environment() -> int | None:
 
 @dataclass(frozen=True)
 class Options:
+    """What `load` was asked for, as planning and the backends see it."""
+
     backends: tuple[str, ...] = ("neon", "ref")
     threads: int | None = None
     """At most this many threads work on one call. None means every CPU that the process may use."""
@@ -73,6 +75,8 @@ class Options:
 
 @dataclass(frozen=True)
 class QueueOptions:
+    """For `Model.submit`."""
+
     size: int = 64
     """How many calls may wait."""
     workers: int | None = None

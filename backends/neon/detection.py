@@ -4,7 +4,6 @@ import functools
 import itertools
 import json
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable
@@ -56,14 +55,14 @@ class Host(NamedTuple):
 def host() -> Host:
     """Linux lists what its CPU has. Where it does not, cpuinfo is asked, which takes longer than a warm start does."""
     identity = _identity()
-    lists = re.findall(rf"^{'flags' if HOST_ARCH == 'x86_64' else 'Features'}\s*:(.*)", identity, re.M)
+    lists = _listed(identity, "flags" if HOST_ARCH == "x86_64" else "Features")
     if not lists:
         cpu, features = _probe_once(identity)
         return Host(cpu, frozenset(features))
-    named = re.search(r"^model name\s*: (.+)", identity, re.M)
+    named = next(iter(_listed(identity, "model name")), "")
     flags, parts = frozenset(_usable(set.intersection(*(set(x.split()) for x in lists)))), _arm_parts(identity)
     if not parts:
-        return Host(named[1] if named else _probe_once(identity)[0], flags)
+        return Host(named or _probe_once(identity)[0], flags)
     names = [f"{count}x {_ARM_CORES[part]}" if len(parts) > 1 else _ARM_CORES[part] for part, count in parts.items()]
     fastest = next(iter(parts))
     return Host(" + ".join(names), flags, _ARM_CORES[fastest].lower(), *_caches(fastest))
@@ -113,9 +112,15 @@ def _identity() -> str:
     return text and f"{HOST_ARCH}\n{text}"
 
 
+def _listed(identity: str, name: str) -> list[str]:
+    """Each core's value of a field. Compiling patterns for these would be a twentieth of a warm start."""
+    fields = (line.partition(":") for line in identity.splitlines())
+    return [value.strip() for key, _, value in fields if key.strip() == name]
+
+
 def _arm_parts(identity: str) -> dict[int, int]:
     """How many there are of each kind of core, from the fastest. cpuinfo names only one. Empty unless all are known."""
-    found = re.findall(r"CPU implementer\s*: (0x[0-9a-f]+)\nCPU part\s*: (0x[0-9a-f]+)", identity)
+    found = zip(_listed(identity, "CPU implementer"), _listed(identity, "CPU part"), strict=False)
     counts = Counter(int(part, 16) if int(by, 16) == _ARM_IMPLEMENTER else None for by, part in found)
     return {part: counts[part] for part in _ARM_CORES if part in counts} if counts.keys() <= _ARM_CORES.keys() else {}
 

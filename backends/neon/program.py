@@ -62,6 +62,8 @@ class Launcher(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Program(Precompiled):
+    """The kernels, and the table of steps that calls them."""
+
     target: str
     system: str
     code: tuple[Code, ...]

@@ -57,6 +57,8 @@ class Variant:
 
 @dataclass(eq=False)
 class Segment:
+    """A part of a model that is planned as one, and the plans that it has."""
+
     key: str
     progress: Progress
     persists: bool

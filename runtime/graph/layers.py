@@ -41,6 +41,8 @@ class Tensor:
 
 @dataclass(eq=False)
 class Layer:
+    """A descriptor, applied to tensors."""
+
     op: Op
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -58,6 +60,8 @@ class State:
 
 @dataclass(eq=False)
 class Graph:
+    """Layers, each after those that it reads from."""
+
     inputs: dict[str, Tensor] = field(default_factory=dict)
     outputs: dict[str, Tensor] = field(default_factory=dict)
     layers: list[Layer] = field(default_factory=list)

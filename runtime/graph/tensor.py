@@ -6,13 +6,15 @@ import math
 import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
 
 from armlet.errors import ModelError, expect
 from armlet.graph.sizes import active_symbols, is_symbolic, whole
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, DTypeLike
 
 OPEN = -1
 """The extent of an axis whose size each call decides."""

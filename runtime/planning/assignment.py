@@ -7,11 +7,11 @@ from itertools import groupby
 from armlet.backend.profiling import Placement
 from armlet.backend.registry import get_backend
 from armlet.errors import unsupported_operators
-from armlet.graph import Graph, Layer, numbered
-from armlet.graph.arena import plan_arena
+from armlet.graph import Graph, Layer, Tensor, numbered
+from armlet.graph.arena import Lifetime, plan_arena
 from armlet.ops.nested import Nested
 from armlet.options import Options
-from armlet.planning.planned import RUNTIME, PlannedGraph, lifetimes
+from armlet.planning.planned import RUNTIME, PlannedGraph
 
 
 def _placed(layer: Layer, options: Options) -> Placement:
@@ -62,3 +62,13 @@ def assign_backends(graph: Graph, options: Options) -> PlannedGraph:
         placement += places
     graph = Graph(graph.inputs, graph.outputs, layers)
     return PlannedGraph(graph, tuple(backends), tuple(placement), *plan_arena(lifetimes(graph)), inner)
+
+
+def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
+    """The layers between which each intermediate tensor must be kept."""
+    returned = set(graph.outputs.values())
+    spans: dict[Tensor, Lifetime] = {}
+    for step, layer in enumerate(graph.layers):
+        spans.update({x: Lifetime(x.info.nbytes, step, step) for x in layer.outputs if x not in returned})
+        spans.update({x: spans[x]._replace(last=step) for x in layer.inputs if x in spans})
+    return spans

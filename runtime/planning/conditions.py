@@ -54,6 +54,8 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Conditions:
+    """What a call must have in common with the one that a plan was made for."""
+
     example: Example
     """Its data is only that of the inputs which the plan looks at."""
     varied: frozenset[Aspect]

@@ -1,4 +1,7 @@
-"""What planning gives: plain data, which can be stored."""
+"""What planning gives: plain data, which can be stored.
+
+Every warm start imports this, and a named tuple takes a third of the time to define that a data class does.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,6 @@ from typing import NamedTuple
 
 from armlet.backend.profiling import Placement
 from armlet.graph import Graph, Layer, Tensor
-from armlet.graph.arena import Lifetime
 from armlet.graph.tensor import TensorInfo
 from armlet.planning.conditions import Conditions
 
@@ -29,8 +31,7 @@ class InPlace(NamedTuple):
     """The last two name outputs of its `Overwrite` layer."""
 
 
-@dataclass(frozen=True, eq=False)
-class PlannedGraph:
+class PlannedGraph(NamedTuple):
     """Core and precompiled layers, the backend of each, and the placement of the layers they came from."""
 
     graph: Graph
@@ -41,7 +42,7 @@ class PlannedGraph:
     arena_bytes: int
     inner: dict[Layer, tuple[PlannedGraph, ...]]
     """The graphs of each layer that is left to the runtime."""
-    in_place: dict[str, InPlace] = field(default_factory=dict)
+    in_place: Mapping[str, InPlace] = {}
 
     def with_inner(self) -> list[PlannedGraph]:
         return [self, *(x for graphs in self.inner.values() for graph in graphs for x in graph.with_inner())]
@@ -69,8 +70,7 @@ LABEL = "\0"
 """No name or label of a model's own starts so."""
 
 
-@dataclass(frozen=True, eq=False)
-class Pause:
+class Pause(NamedTuple):
     """What a segment leaves to the next."""
 
     progress: Progress
@@ -84,8 +84,7 @@ class Pause:
     """One for the body of that layer, if it is a loop, which plans for other sizes share."""
 
 
-@dataclass(frozen=True, eq=False)
-class PlannedSegment:
+class PlannedSegment(NamedTuple):
     """All that is needed to run one segment and to go on to the next."""
 
     planned: PlannedGraph
@@ -98,13 +97,3 @@ class PlannedSegment:
     @property
     def placement(self) -> tuple[Placement, ...]:
         return (*self.planned.placement, self.dynamic) if self.dynamic else self.planned.placement
-
-
-def lifetimes(graph: Graph) -> dict[Tensor, Lifetime]:
-    """The layers between which each intermediate tensor must be kept."""
-    returned = set(graph.outputs.values())
-    spans: dict[Tensor, Lifetime] = {}
-    for step, layer in enumerate(graph.layers):
-        spans.update({x: Lifetime(x.info.nbytes, step, step) for x in layer.outputs if x not in returned})
-        spans.update({x: spans[x]._replace(last=step) for x in layer.inputs if x in spans})
-    return spans

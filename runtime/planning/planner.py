@@ -16,10 +16,10 @@ from armlet.graph.formulas import bound
 from armlet.graph.sizes import Symbols, hint
 from armlet.options import Options
 from armlet.passes import Journal, optimize
-from armlet.planning.assignment import assign_backends, place
+from armlet.planning.assignment import assign_backends, lifetimes, place
 from armlet.planning.conditions import Example
 from armlet.planning.in_place import update_in_place
-from armlet.planning.planned import InPlace, PlannedSegment, Progress, lifetimes
+from armlet.planning.planned import InPlace, PlannedSegment, Progress
 from armlet.planning.segments import Generality, Trace
 
 
@@ -40,7 +40,7 @@ class Planner:
             # It may be the symbols that were refused. If not, the error comes again, with plain numbers in it.
             planned = self._plan(options, Generality())
             logging.getLogger("armlet").info("each size needs a plan of its own: %r", str(error))
-            return replace(planned, conditions=replace(planned.conditions, varied=self.generality.varied))
+            return planned._replace(conditions=replace(planned.conditions, varied=self.generality.varied))
 
     def optimized_graph(self, options: Options, sizes: list[int], journal: Journal | None = None) -> Graph:
         """What `plan` gives to the backends, as it is in a call with these values of the symbols."""
@@ -67,7 +67,7 @@ class Planner:
             planned, layer = assign_backends(graph, options), trace.pause and trace.pause.layer
             dynamic = place([layer], options)[0] if layer and not isinstance(layer.op, ops.Loop) else None
             return PlannedSegment(
-                replace(planned, in_place=in_place), trace.conditions(), trace.speculates, trace.pause, dynamic
+                planned._replace(in_place=in_place), trace.conditions(), trace.speculates, trace.pause, dynamic
             )
 
     @contextmanager

@@ -61,8 +61,8 @@ def planned_by(planner: Planner, options: Options) -> PlannedSegment:
     if (layer := pause.layer) and (body := getattr(layer.op, "body", None)):
         kinds = [(x.dtype, x.quantization) for x in layer.inputs]
         captured = [x.value for x in layer.inputs[1 + layer.op.carried :]]  # type: ignore[attr-defined]
-        pause = replace(pause, body=name_of((body, kinds, captured), options.backends))
-    return replace(segment, pause=replace(pause, key=name_of(pause.progress)))
+        pause = pause._replace(body=name_of((body, kinds, captured), options.backends))
+    return segment._replace(pause=pause._replace(key=name_of(pause.progress)))
 
 
 class PlanStore:

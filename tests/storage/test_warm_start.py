@@ -42,7 +42,7 @@ def test_racing_processes_fill_the_cache_for_a_start_without_parser_or_compiler(
     assert [finish(racer) for racer in racers] == [answer] * 2
     printed, *modules = python(RUN + "print(*sys.modules)", path, "neon,ref").split()
     heavy = "numba llvmlite onnx tflite cpuinfo armlet.building armlet.passes armlet.importers armlet.backends.ref"
-    heavy += " armlet.ops.window"
+    heavy += " armlet.ops.window armlet.graph.arena numpy.typing"
     assert printed == answer
     assert not set(heavy.split()) & set(modules)
     by_size = sorted(cache_folder.iterdir(), key=lambda entry: entry.stat().st_size)
