@@ -121,11 +121,13 @@ class ValueTracer(Folder):
         if is_small(tensor.info):
             numbers = self._known_numbers(*self.computed(tensor)) if tensor.dtype == bool else self.integers(tensor)
             return np.array(list(map(int, numbers)), tensor.dtype).reshape(tensor.shape)
-        (tensor,) = self.computed(tensor)
-        if (array := self.data[tensor]) is None:
+        return self._pinned(*self.computed(tensor))
+
+    def _pinned(self, x: Tensor) -> np.ndarray:
+        if (array := self.data[x]) is None:
             raise NeedsInputs
-        self.pinned[tensor] = None
-        return array.reshape(tuple(map(int, tensor.shape)))
+        self.pinned[x] = None
+        return array.reshape(tuple(map(int, x.shape)))
 
     def window(self, starts: Tensor, ends: Tensor, steps: Sequence[int]) -> tuple[list[int], list[int]]:
         """A slice's bounds for `index`. One that moves but keeps its length needs no data, if it stays within x."""
@@ -167,7 +169,7 @@ class ValueTracer(Folder):
         return self.answers[place]
 
     def _known_numbers(self, x: Tensor) -> list[int]:
-        numbers = self._numbers(x).ravel().tolist()
+        numbers = (self._numbers(x) if is_small(x.info) else self._pinned(x)).ravel().tolist()
         if not all(map(is_known, numbers)):
             raise NeedsInputs
         return [self.known(number) for number in numbers]
