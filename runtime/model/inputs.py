@@ -92,7 +92,7 @@ def deliver(results: Arrays, outputs: Arrays) -> None:
 
 def _accept(value: Any, info: TensorInfo, limits: Limits) -> np.ndarray:
     array = value if type(value) is np.ndarray else _as_array(value, info)
-    if array.shape != info.shape and not _fits(array.shape, info):
+    if array.shape != info.shape and not fits(array.shape, info):
         extents = ",".join("?" if n is None else repr(n) for n in info.signature)
         advice = _shape_advice(array, info)
         raise InputError(f"input {info.name!r}: expected {info.dtype}[{extents}], got {_described(array)}{advice}")
@@ -112,7 +112,7 @@ def _as_array(value: Any, info: TensorInfo) -> np.ndarray:
         raise InputError(f"input {info.name!r}: cannot make an array of a {type(value).__name__}: {error}") from error
 
 
-def _fits(shape: Shape, info: TensorInfo) -> bool:
+def fits(shape: Shape, info: TensorInfo) -> bool:
     if not info.ranked:
         return True
     return len(shape) == info.rank and all(
@@ -122,14 +122,14 @@ def _fits(shape: Shape, info: TensorInfo) -> bool:
 
 def _shape_advice(array: np.ndarray, info: TensorInfo) -> str:
     for prefix, shape in (("x", array.shape), ("x[None]", (1, *array.shape))):
-        if _fits(shape, info):
+        if fits(shape, info):
             return f"; add the batch axis with {prefix}"
         last = len(shape) - 1
         for layout, order in (
             ("channels first (NCHW)", (0, last, *range(1, last))),
             ("channels last (NHWC)", (0, *range(2, last + 1), 1)),
         ):
-            if last >= 3 and _fits(tuple(shape[axis] for axis in order), info):
+            if last >= 3 and fits(tuple(shape[axis] for axis in order), info):
                 return f"; the model takes {layout}, so pass {prefix}.transpose{order}"
     return ""
 

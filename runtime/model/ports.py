@@ -15,7 +15,7 @@ from armlet.graph import Graph, Layer, Tensor
 from armlet.graph.interface import Interface
 from armlet.graph.tensor import TensorInfo, inverse
 from armlet.host.memory import contiguous
-from armlet.model.inputs import accept_inputs
+from armlet.model.inputs import accept_inputs, fits
 from armlet.options import Limits
 from armlet.planning.planned import STATE
 from armlet.storage.source import Source
@@ -72,9 +72,7 @@ class Ports:
         self.required = [x for x in inputs if x.name not in self._orders]
         self.infos = {x.name: x for x in self.required} | states
         """What the network of `stateless` takes."""
-        self._fixed_axes = [
-            (name, [axis for axis, n in enumerate(x.shape) if n >= 0]) for name, x in states.items() if x.ranked
-        ]
+        self._carried = [(name, x) for name, x in states.items() if x.ranked]
 
     def stateless(self, source: Source) -> Graph:
         """The network with each state as one more input and one more output."""
@@ -118,11 +116,12 @@ class Ports:
     def next_state(self, results: Arrays) -> State:
         """Take the state out of what the network of `stateless` gave."""
         state = {name: results.pop(name) for name in self.initial}
-        for name, axes in self._fixed_axes:
-            shape, info = state[name].shape, self.infos[name]
-            if len(shape) != info.rank or any(shape[axis] != info.shape[axis] for axis in axes):
+        fitting = set()  # a decoder has many caches of one shape
+        for name, info in self._carried:
+            if (pair := (state[name].shape, info.signature)) not in fitting and not fits(pair[0], info):
                 name = name.removeprefix(STATE)
                 raise InputError(f"carry: expected a value that fits the input {name!r}, {self._inputs[name]}")
+            fitting.add(pair)
         return state
 
     def exported(self, state: State) -> Arrays:
