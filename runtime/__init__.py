@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from armlet.options import Options as Options
     from armlet.switch import install as install
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if sys.platform == "win32":
     raise ImportError("armlet runs on Linux and macOS. On Windows, install and run it inside WSL")
