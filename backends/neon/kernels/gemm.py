@@ -71,6 +71,8 @@ class Gemm(Kernel):
     """Some weights were too large for the arithmetic. Their rest is in `extra_lines`, from each panel's entry in
     `extra_starts`, and `extra_places` has the run and the offset of each line's inputs.
     """
+    prefetches_lines: bool = False
+    """For weights that outgrow the first-level cache of an in-order core, where nothing runs ahead of a miss."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         short_rows, corrected = self.short_rows, self.corrected
@@ -151,7 +153,9 @@ class Gemm(Kernel):
 
         def add_products(start: Pointer, lines: list[Pointer], spare: int = 0) -> None:
             tile = current()
-            outer_products(arithmetic, tile, [start + i * f.x_stride for i in held], lines, spare)
+            outer_products(
+                arithmetic, tile, [start + i * f.x_stride for i in held], lines, spare, self.prefetches_lines
+            )
             totals.set([total for row in tile for total in row])
 
         for offset, line, count, spare in self._groups(target, f, pixels):

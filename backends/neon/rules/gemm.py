@@ -151,6 +151,7 @@ def emit_gemm(
         bool(shift),
         prefetching,
         has_extras="extra_lines" in fields,
+        prefetches_lines=target.in_order and constant and packed.nbytes > target.l1_bytes // 2,
     )
     work = total * channels * depth
     cycles = total * panels * vectors * (depth + 4 * arithmetic.group) // (2 * arithmetic.group) + weight_bytes // 32

@@ -56,18 +56,24 @@ def first_sums(biases: Pointer, pixels: int, vectors: int, lanes: int) -> Tile:
 
 
 def outer_products(
-    arithmetic: Arithmetic, tile: Tile, inputs: Sequence[Pointer], weights: Sequence[Pointer], spare: int = 0
+    arithmetic: Arithmetic,
+    tile: Tile,
+    inputs: Sequence[Pointer],
+    weights: Sequence[Pointer],
+    spare: int = 0,
+    prefetches: bool = False,
 ) -> None:
     """tile[i][v] += inputs[i] times vector v of the weights, over one group of inputs for each pointer in `weights`.
 
     The last group's `spare` weights are past the end of its inputs, and zero. That hides any integer, but not a NaN.
+    `prefetches` asks for the weights that follow, on Arm.
     """
     if arithmetic.is_matrix:
         return _matrix_products(tile, inputs, weights)
     word = f"u{np.dtype(arithmetic.inputs).itemsize * arithmetic.group}" if arithmetic.group > 1 else arithmetic.inputs
     words = [x.as_type(word) for x in inputs]
     if target().family == "arm":
-        return _NeonTrip(arithmetic, tile, words, weights, spare).emit()
+        return _NeonTrip(arithmetic, tile, words, weights, spare, prefetches).emit()
     lanes, together = arithmetic.lanes(target()), max(arithmetic.short_groups, 1)
     for first in range(0, len(weights), together):
         groups = range(first, min(first + together, len(weights)))
@@ -96,8 +102,15 @@ class _NeonTrip:
     """
 
     def __init__(
-        self, arithmetic: Arithmetic, tile: Tile, words: Sequence[Pointer], weights: Sequence[Pointer], spare: int
+        self,
+        arithmetic: Arithmetic,
+        tile: Tile,
+        words: Sequence[Pointer],
+        weights: Sequence[Pointer],
+        spare: int,
+        prefetches: bool,
     ) -> None:
+        self._prefetched = range(2, len(weights) * len(tile[0]), 4) if prefetches else ()  # a step in each cache line
         self._arithmetic, self._tile, self._words, self._weights, self._spare = arithmetic, tile, words, weights, spare
         self._steps = [(group, v) for group in range(len(weights)) for v in range(len(tile[0]))]
         self._size = arithmetic.lanes(target()) * arithmetic.group
@@ -157,7 +170,7 @@ class _NeonTrip:
             for half in range(2):
                 plan(start - pixels, start - _LOAD_TURNS, load_half, step, half)
             plan(start, start + pixels - _LOAD_TURNS, insert, step)
-            if step % 4 == 2:
+            if step in self._prefetched:
                 plan(start, start + 2 * pixels - 1, self._prefetch, step)
 
         finished = [x for action in beside[-1] if (x := action()) is not None]
@@ -249,7 +262,7 @@ class _NeonTrip:
 
     def _load_vectors(self, step: int) -> list[Value]:
         count = min(self._vectors_per_load, len(self._tile[0]) - self._steps[step][1])
-        if target().in_order and step % 4 == 2:
+        if step in self._prefetched:
             self._prefetch(step)
         return load_four(self._place(step)) if count == 4 else load_weights(self._arithmetic, self._place(step), count)
 
@@ -258,7 +271,6 @@ class _NeonTrip:
         return self._weights[group] + v * self._size
 
     def _prefetch(self, step: int) -> None:
-        """Called once for each cache line, since nothing on an in-order core runs ahead of a miss."""
         (self._place(step).as_type(I8) + _PREFETCH_BYTES).prefetch()
 
 
