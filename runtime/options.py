@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from armlet.errors import LimitError, OptionError
 from armlet.host.cpus import allowed_cpus, usable_cpus
 
+PRECISIONS = ("float32", "float16")
+
 
 def _require_count(name: str, value: int, least: int = 1) -> None:
     if not hasattr(value, "__index__") or value < least:
@@ -56,6 +58,8 @@ class Options:
     limits: Limits = Limits()
     rewrites: int | None = field(default_factory=_rewrites_from_environment)
     """Stop optimising a graph after this many rewrites, to find the one that gives a wrong result."""
+    precision: str = "float32"
+    """With "float16", a backend may round float32 weights and activations to that."""
 
     def __post_init__(self) -> None:
         if not self.backends:
@@ -64,6 +68,8 @@ class Options:
             _require_count("threads", self.threads)
         if not isinstance(self.target, str | None):
             raise OptionError(f"expected target to be a name or None, got {self.target!r}")
+        if not isinstance(self.precision, str) or self.precision not in PRECISIONS:
+            raise OptionError(f"expected precision to be 'float32' or 'float16', got {self.precision!r}")
         if not isinstance(self.limits, Limits):
             raise OptionError(f"expected limits to be an armlet.Limits, got {self.limits!r}")
 

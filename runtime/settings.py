@@ -10,7 +10,7 @@ from typing import Any, cast
 from armlet.errors import OptionError
 from armlet.model.loader import ModelSource, load, may_cache
 from armlet.model.model import Model
-from armlet.options import Limits
+from armlet.options import PRECISIONS, Limits
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Settings:
     """Each field is the variable ARMLET_<NAME>. They outrank what a program asks of a drop-in."""
 
     threads: int | None = None
+    precision: str | None = None
     limits: Limits | None = None
     trusted: bool = False
     cache_all: bool = False
@@ -45,6 +46,7 @@ class Settings:
     ) -> Model:
         """`armlet.load` under these settings."""
         others |= {"cache": self.caches(source, cache), "trusted": self.trusted or trusted, "limits": self.limits}
+        others |= {"precision": self.precision} if self.precision else {}
         model = load(source, backends, self.threads or threads, **others)
         if self.prepare_for is None:
             return model
@@ -69,6 +71,12 @@ def _switch(text: str, what: str) -> bool:
     return text == "1"
 
 
+def _precision(text: str, what: str) -> str:
+    if text not in PRECISIONS:
+        raise OptionError(f"expected {what} to be float32 or float16, got {text!r}")
+    return text
+
+
 def parse_limits(entries: Iterable[str]) -> Limits:
     """From entries such as "tensor_bytes=1000000"."""
     names, chosen = [each.name for each in fields(Limits)], {}
@@ -82,6 +90,7 @@ def parse_limits(entries: Iterable[str]) -> Limits:
 
 _PARSERS: dict[str, Any] = {
     "threads": _count,
+    "precision": _precision,
     "limits": lambda text, _: parse_limits(text.split(",")),
     "trusted": _switch,
     "cache_all": _switch,

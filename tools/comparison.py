@@ -18,6 +18,8 @@ from armlet.tools.peers import PEERS, Arrays, refusal
 Values = dict[Tensor, np.ndarray]
 
 _FLOAT16_TOLERANCE = 1e-2
+_FLOAT16_DRIFT = 0.05
+"""How far the roundings of a whole model in float16 may add up."""
 _DRIFT = 0.1
 """How far one flipped rounding, between float and quantised layers, may grow by the end of a model."""
 
@@ -54,8 +56,13 @@ def compare(
     path: str = "",
     threads: int | None = None,
     tolerance: float = 1e-3,
+    precision: str = "float32",
 ) -> Comparison:
-    """`against` is a backend, or a peer, which reads the model from `path`. State is as at the first call."""
+    """`against` is a backend, or a peer, which reads the model from `path`. State is as at the first call.
+
+    `precision` is for `backends` alone.
+    """
+    tolerance = max(tolerance, _FLOAT16_TOLERANCE) if precision == "float16" else tolerance
     network = network.pruned()
     is_peer = against in PEERS
     known: Values = {network.inputs[name]: array for name, array in feed.items()}
@@ -63,11 +70,13 @@ def compare(
     constant_layers, layers = _split_constants(network)
     peer_values = _peer_values(against, path, feed) if is_peer else {}
 
-    def run(part: Sequence[Layer], outputs: Sequence[Tensor], on: Sequence[str]) -> list[np.ndarray]:
-        return _run_part([*constant_layers, *part], outputs, known, on, threads)
+    def run(part: Sequence[Layer], outputs: Sequence[Tensor]) -> list[np.ndarray]:
+        return _run_part([*constant_layers, *part], outputs, known, backends, threads, precision)
 
     def reference(part: Sequence[Layer], outputs: Sequence[Tensor]) -> list[np.ndarray | None]:
-        return [peer_values.get(x.info.name) for x in outputs] if is_peer else [*run(part, outputs, [against])]
+        if is_peer:
+            return [peer_values.get(x.info.name) for x in outputs]
+        return [*_run_part([*constant_layers, *part], outputs, known, [against], threads, "float32")]
 
     used = {*network.outputs.values(), *(x for layer in network.layers for x in layer.inputs)}
     differences = []
@@ -75,21 +84,21 @@ def compare(
         outputs = [x for x in layer.outputs if x in used] or layer.outputs
         rounds_alike = not is_peer and all(known[x].dtype.kind != "f" for x in layer.inputs if x in known)
         found = []
-        for tensor, got, want in zip(
-            outputs, run([layer], outputs, backends), reference([layer], outputs), strict=True
-        ):
+        for tensor, got, want in zip(outputs, run([layer], outputs), reference([layer], outputs), strict=True):
             known[tensor] = got if want is None else want
             if want is not None:
                 found.append(_layer_difference(layer, got, want, rounds_alike, tolerance))
         differences += sorted(found, key=lambda difference: (difference.diverges, difference.error))[-1:]
 
     allowed = _allowed_at_end(network, known.values(), is_peer, tolerance)
+    if precision == "float16" and allowed:
+        allowed = max(allowed, _FLOAT16_DRIFT)
 
     def fused(count: int, outputs: Mapping[str, Tensor]) -> list[Difference]:
         part, tensors = layers[:count], list(outputs.values())
         return [
             Difference(name, "output", _distance(got, want), allowed, "relative")
-            for name, got, want in zip(outputs, run(part, tensors, backends), reference(part, tensors), strict=True)
+            for name, got, want in zip(outputs, run(part, tensors), reference(part, tensors), strict=True)
             if want is not None
         ]
 
@@ -126,7 +135,12 @@ def _split_constants(network: Graph) -> tuple[list[Layer], list[Layer]]:
 
 
 def _run_part(
-    layers: Sequence[Layer], outputs: Sequence[Tensor], known: Values, backends: Sequence[str], threads: int | None
+    layers: Sequence[Layer],
+    outputs: Sequence[Tensor],
+    known: Values,
+    backends: Sequence[str],
+    threads: int | None,
+    precision: str,
 ) -> list[np.ndarray]:
     """Run some layers as a model of their own, on the known values of whatever else they read."""
     layers = Graph({}, numbered(outputs), list(layers)).pruned().layers
@@ -142,7 +156,8 @@ def _run_part(
         numbered(cut.get(x, x) for x in outputs),
         [replace(layer, inputs=tuple(cut.get(x, x) for x in layer.inputs)) for layer in layers],
     )
-    return list(armlet.load(part, backends, threads).run({str(i): known[x] for i, x in enumerate(cut)}).values())
+    model = armlet.load(part, backends, threads, precision=precision)
+    return list(model.run({str(i): known[x] for i, x in enumerate(cut)}).values())
 
 
 def _layer_difference(

@@ -146,10 +146,12 @@ def refusal(error: Exception) -> str:
     return " ".join(str(error).split())[:200] or type(error).__name__
 
 
-def start(engine: str, path: str, threads: int, backends: tuple[str, ...], trusted: bool = False) -> Runner:
-    """Load a model on "armlet" or on a peer. Only armlet has `backends` and `trusted`."""
+def start(
+    engine: str, path: str, threads: int, backends: tuple[str, ...], trusted: bool = False, precision: str = "float32"
+) -> Runner:
+    """Load a model on "armlet" or on a peer. Only armlet has `backends`, `trusted` and `precision`."""
     if engine in PEERS:
         return PEERS[engine].start(path, threads)
     import armlet
 
-    return armlet.load(path, backends, threads, trusted=trusted).run
+    return armlet.load(path, backends, threads, precision=precision, trusted=trusted).run

@@ -18,9 +18,9 @@ from armlet.graph.tensor import TensorInfo
 from armlet.options import Options
 
 
-def assembly(graph: Graph, target: str | None = None) -> list[tuple[str, str]]:
+def assembly(graph: Graph, target: str | None = None, precision: str = "float32") -> list[tuple[str, str]]:
     """A title and the assembly of each distinct kernel for those core layers of the graph that neon takes."""
-    options = Options(target=target)
+    options = Options(target=target, precision=precision)
     layers = [layer for layer in graph.layers if NeonBackend().supports(layer)]
     made = {x for layer in layers for x in layer.outputs}
     wanted = [*graph.outputs.values(), *(x for layer in set(graph.layers).difference(layers) for x in layer.inputs)]

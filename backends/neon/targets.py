@@ -31,6 +31,8 @@ class Target(NamedTuple):
     """It has a four-way dot product of bytes."""
     matrix: bool = False
     """It has the 2x8 by 8x2 product of bytes."""
+    halves: bool = False
+    """It has float16 arithmetic, which came to Arm's cores together with the dot product."""
     l1_bytes: int = 32 << 10
     l2_bytes: int = 256 << 10
     """The share of the second-level cache that one core can count on."""
@@ -84,9 +86,10 @@ _DOTPROD = frozenset({"asimddp"})
 TARGETS = {
     target.name: target
     for target in (
-        Target("neon-i8mm", "Neon with sdot and smmla", "arm", "generic", "+neon,+dotprod,+i8mm", _DOTPROD | {"i8mm"},
-               16, 32, dot=True, matrix=True, l1_bytes=64 << 10, l2_bytes=512 << 10),
-        Target("neon-dotprod", "Neon with sdot", "arm", "generic", "+neon,+dotprod", _DOTPROD, 16, 32, dot=True),
+        Target("neon-i8mm", "Neon with sdot and smmla", "arm", "generic", "+neon,+dotprod,+fullfp16,+i8mm",
+               _DOTPROD | {"i8mm"}, 16, 32, dot=True, matrix=True, halves=True, l1_bytes=64 << 10, l2_bytes=512 << 10),
+        Target("neon-dotprod", "Neon with sdot", "arm", "generic", "+neon,+dotprod,+fullfp16", _DOTPROD,
+               16, 32, dot=True, halves=True),
         Target("neon", "baseline Neon", "arm", "generic", "+neon", frozenset(), 16, 32),
         Target("avx512-vnni", "AVX-512 with VNNI", "x86", "x86-64-v4", "+avx512vnni,-prefer-256-bit", _AVX512,
                64, 32, dot=True, l2_bytes=1 << 20),

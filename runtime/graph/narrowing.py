@@ -3,6 +3,7 @@
 import numpy as np
 
 _AT_ONCE = 1 << 16
+_LARGEST_HALF = 65504.0
 
 
 def narrow_type(values: np.ndarray) -> str | None:
@@ -30,3 +31,13 @@ def narrowed(values: np.ndarray, dtype: str) -> np.ndarray:
     if dtype == "uint16" and values.dtype == np.float32:
         return values[..., None].view(np.uint16)[..., 1]
     return values.astype(dtype, copy=False)
+
+
+def within_float16(values: np.ndarray) -> bool:
+    """Whether all are numbers that do not overflow it."""
+    return bool(values.min(initial=0) >= -_LARGEST_HALF and values.max(initial=0) <= _LARGEST_HALF)
+
+
+def suits_float16(factors: np.ndarray) -> bool:
+    """Whether they are within its range, and not so small that most of them would lose digits as subnormals."""
+    return within_float16(factors) and max(-factors.min(initial=0), factors.max(initial=0)) >= 2.0**-10

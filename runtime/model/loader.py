@@ -29,6 +29,7 @@ def load(
     outputs: Iterable[str] | None = None,
     carry: Mapping[str, str] | None = None,
     target: str | None = None,
+    precision: str = "float32",
     optimize: bool = True,
     limits: Limits | None = None,
     signature: str | None = None,
@@ -43,9 +44,9 @@ def load(
     inputs that it names. `outputs` names those to compute. `carry` keeps each output that it names inside, as the
     next call's value of an input. `cache` says whether the network and its plans go to the compile cache; by default,
     only a file's do. `trusted=True` runs the machine code in a .armlet file, instead of compiling its network again.
-    `queue_size` and `workers` are for `Model.submit`.
+    `queue_size` and `workers` are for `Model.submit`. `precision="float16"` trades digits for speed and memory.
     """
-    options = Options(backend_order(backends), threads, target, optimize, limits=limits or Limits())
+    options = Options(backend_order(backends), threads, target, optimize, limits or Limits(), precision=precision)
     queue = QueueOptions(queue_size, workers)
     if not isinstance(trusted, bool):  # a setting such as "false" must not pass for a yes
         raise OptionError(f"expected trusted to be True or False, got {trusted!r}")

@@ -28,6 +28,7 @@ def compile(
     path: str | os.PathLike[str],
     *,
     target: str | None = None,
+    precision: str = "float32",
     shapes: Shapes | None = None,
     examples: Iterable[Any] = (),
     backends: Sequence[str] = ("neon", "ref"),
@@ -38,12 +39,12 @@ def compile(
 
     `shapes` replaces the declared shapes of the inputs that it names. Where shapes stay open or depend on data, the
     file gets the plans that running each of `examples` needs, which serve other sizes too. Any that it still lacks is
-    made when a call first needs it.
+    made when a call first needs it. The plans serve a load that asks for the same `precision`.
     """
     destination = os.fsdecode(path) if isinstance(path, str | bytes | os.PathLike) else str(path)
     if not destination.endswith(COMPILED_SUFFIX):
         raise OptionError(f"expected a file name that ends in {COMPILED_SUFFIX}, got {destination!r}")
-    options = Options(backend_order(backends), target=target, limits=limits or Limits())
+    options = Options(backend_order(backends), target=target, limits=limits or Limits(), precision=precision)
     with within_memory():
         network = _with_shapes(open_source(source, options, signature, use_cache=False).network(), shapes)
         recorder = _Recorder(options)

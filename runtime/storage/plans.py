@@ -162,7 +162,7 @@ class StoredPlans(PlanStore):
             with malformed("the description of a stored plan"):
                 build, asked, fingerprints = decode(source.sections[f"needs {name}"], source)
                 fits = (
-                    build == build_digest()
+                    build == _build(options)
                     and asked == options.backends[: len(asked)]
                     and fingerprints.keys() <= {*asked}
                 )
@@ -244,10 +244,14 @@ def shipped_sections(
     compilers = {backend for layer, backend in layers if isinstance(layer.op, Precompiled)}
     fingerprints = {backend: get_backend(backend).fingerprint(options) for backend in sorted(compilers)}
     return {
-        f"needs {name}": encode((build_digest(), _asked(segment, options), fingerprints), blobs),
+        f"needs {name}": encode((_build(options), _asked(segment, options), fingerprints), blobs),
         f"conditions {name}": encode(segment.conditions, blobs),
         f"plan {name}": encode(segment, blobs, options.backends),
     }
+
+
+def _build(options: Options) -> str:
+    return f"{build_digest()} {options.precision}"
 
 
 def _asked(segment: PlannedSegment, options: Options) -> tuple[str, ...]:

@@ -30,6 +30,7 @@ class Run(NamedTuple):
     engine: str
     path: str
     feed: peers.Arrays
+    precision: str = "float32"
 
 
 class Trace(NamedTuple):
@@ -196,8 +197,8 @@ def trace(sysroot: str, emulator: str, core: str, cache_bytes: int, runs: Sequen
 def _guest(request: str) -> None:
     """The first run sets the engine up, the second counts and warms the cache, and the third is sampled."""
     mark = ctypes.CDLL(None).syscall
-    for engine, path, feed in pickle.loads(Path(request).read_bytes()):
-        run = peers.start(engine, path, 1, ("neon",), trusted=True)
+    for engine, path, feed, precision in pickle.loads(Path(request).read_bytes()):
+        run = peers.start(engine, path, 1, ("neon",), True, precision)
         for step in (_COUNT, _SAMPLE, _REPORT):
             run(feed)
             mark(_MARK, step)

@@ -19,6 +19,6 @@ def peak_bytes() -> int:
 if __name__ == "__main__":
     engine, request = sys.argv[1:]
     with open(request, "rb") as file:
-        path, threads, backends, trusted, feed = pickle.load(file)
-    peers.start(engine, path, threads, backends, trusted)(feed)
+        path, threads, backends, trusted, precision, feed = pickle.load(file)
+    peers.start(engine, path, threads, backends, trusted, precision)(feed)
     print(f"\npeak {peak_bytes()}", flush=True)

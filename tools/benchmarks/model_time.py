@@ -11,7 +11,8 @@ is the A57's, and Neoverse N1 stands in for the A76. On the in-order A53 and A55
 prefetches and split loads and credits it with nothing, so there it only compares versions of armlet, and no peer runs.
 
 SYSROOT comes from .ci/make-sysroot, with armlet and the peers in it. QEMU is an emulator that takes plugins, such as
-conda-forge's qemu-execve-aarch64. LLVM 22's llvm-mc-22 and llvm-mca-22 must be on the PATH.
+conda-forge's qemu-execve-aarch64. LLVM 22's llvm-mc-22 and llvm-mca-22 must be on the PATH. ARMLET_PRECISION=float16
+models that mode of armlet's.
 """
 
 import re
@@ -26,6 +27,7 @@ from typing import NamedTuple
 import numpy as np
 
 import armlet
+from armlet.settings import Settings
 from armlet.tools.benchmarks.emulation import Run, Trace, trace
 from armlet.tools.feeds import random_array
 
@@ -83,10 +85,11 @@ def estimate(traced: Trace, board: Board) -> Estimate:
 
 def runs_of(path: str, name: str, compiled: Path) -> list[Run]:
     """armlet's and the peer's. The model is compiled here, since that is far slower under emulation."""
-    armlet.compile(path, compiled, target=name)
+    precision = Settings.from_environment().precision or "float32"
+    armlet.compile(path, compiled, target=name, precision=precision)
     feed = {info.name: random_array(info, np.random.default_rng(0)) for info in armlet.load(path, ["ref"]).inputs}
     peer = Run("litert" if path.endswith(".tflite") else "onnxruntime", path, feed)
-    return [Run("armlet", str(compiled), feed), *[peer] * (not BOARDS[name].in_order)]
+    return [Run("armlet", str(compiled), feed, precision), *[peer] * (not BOARDS[name].in_order)]
 
 
 def main(sysroot: str, emulator: str, name: str, *paths: str) -> None:

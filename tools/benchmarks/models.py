@@ -32,6 +32,7 @@ class Job:
     threads: int
     backends: tuple[str, ...]
     trusted: bool
+    precision: str = "float32"
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _serve(pipe: Connection, engine: str, job: Job) -> None:
     os.dup2(quiet, 1)
     os.dup2(quiet, 2)
     try:
-        run = peers.start(engine, job.path, job.threads, job.backends, job.trusted)
+        run = peers.start(engine, job.path, job.threads, job.backends, job.trusted, job.precision)
         for feed in job.feeds:
             run(feed)
     except Exception as error:
@@ -95,7 +96,9 @@ def measure_startup(job: Job, engines: Sequence[str], earlier: Path) -> dict[str
     """`earlier` is a cache that holds just one other model, if it exists. It is left with just this one."""
     with tempfile.TemporaryDirectory(dir=earlier.parent) as folder:
         request, cache = Path(folder, "request"), Path(folder, "cache")
-        request.write_bytes(pickle.dumps((job.path, job.threads, job.backends, job.trusted, job.feeds[0])))
+        request.write_bytes(
+            pickle.dumps((job.path, job.threads, job.backends, job.trusted, job.precision, job.feeds[0]))
+        )
         cold, _ = _first_result(request, cache, "armlet")
         second = _first_result(request, earlier, "armlet")[0] if earlier.exists() else None
         rounds = [{engine: _first_result(request, cache, engine) for engine in engines} for _ in range(_WARM_STARTS)]

@@ -18,6 +18,7 @@ from armlet.tools.cli.options import (
     backends_option,
     comma_separated,
     json_option,
+    precision_option,
     threads_option,
     trusted_option,
 )
@@ -30,6 +31,7 @@ Row = dict[str, Any]
 @click.argument("models", metavar="[MODEL[:SHAPE,...]]...", nargs=-1)
 @backends_option
 @threads_option
+@precision_option
 @trusted_option
 @click.option(
     "-i", "--input", "inputs", metavar="NAME=INPUT", multiple=True, help="For each model that has an input NAME."
@@ -52,6 +54,7 @@ def bench(
     models: tuple[str, ...],
     backends: tuple[str, ...],
     threads: int,
+    precision: str,
     trusted: bool,
     inputs: tuple[str, ...],
     peers: tuple[str, ...],
@@ -75,13 +78,15 @@ def bench(
     """
     if (operators and libraries) or not (models or operators or libraries):
         raise click.UsageError("expected a MODEL, or --operators, or --libraries")
+    if precision != "float32" and (operators or libraries):
+        raise click.UsageError("--precision is for models")
     if chart and (chart.suffix not in (".svg", ".png", ".pdf") or not chart.parent.is_dir()):
         raise click.UsageError(f"expected a .svg, .png or .pdf file in a folder that exists, got {str(chart)!r}")
     if chart and not find_spec("matplotlib"):
         raise click.UsageError("--chart needs Matplotlib: pip install matplotlib")
     kind = "operators" if operators else "libraries" if libraries else "models"
     threads = Options(threads=threads or None).thread_count
-    report: Row = {"machine": describe_machine(), "threads": threads}
+    report: Row = {"machine": describe_machine(), "threads": threads, "precision": precision}
     if operators:
         report |= _measure_operators(models, backends[0], threads, seconds)
     elif libraries:
@@ -90,7 +95,8 @@ def bench(
         with tempfile.TemporaryDirectory() as folder:
             earlier = Path(folder, "cache") if startup else None
             report["models"] = [
-                _measure_model(spec, backends, threads, trusted, inputs, peers, seconds, earlier) for spec in models
+                _measure_model(spec, backends, threads, precision, trusted, inputs, peers, seconds, earlier)
+                for spec in models
             ]
     ratios = [row["ratio"] for row in report[kind] if row["ratio"]]
     report["geometric_mean"] = statistics.geometric_mean(ratios) if ratios else None
@@ -123,7 +129,7 @@ def _print_report(report: Row, kind: str, ratios: list[float]) -> None:
     print_line(
         f"{machine['cpu']} ({machine['system']}), target {machine['target']}, {threads} of {machine['cpus']} CPUs"
     )
-    print_line(versions)
+    print_line(versions if report["precision"] == "float32" else f"{versions}; armlet alone is in float16")
     {"operators": _print_operators, "libraries": _print_libraries, "models": _print_models}[kind](report)
     if len(ratios) > 1:
         print_line()
@@ -134,6 +140,7 @@ def _measure_model(
     spec: str,
     backends: tuple[str, ...],
     threads: int,
+    precision: str,
     trusted: bool,
     inputs: Sequence[str],
     chosen_peers: Sequence[str],
@@ -149,11 +156,16 @@ def _measure_model(
         raise OptionError(f"expected none or an installed peer, one of {installed_peers()}, got {unknown[0]!r}")
     path, _, shapes = (spec, "", "") if Path(spec).exists() or ":" not in spec else spec.rpartition(":")
     click.echo(f"Measuring {Path(path).name!r}", err=True)
-    model = armlet.load(path, backends, threads, trusted=trusted)
+    model = armlet.load(path, backends, threads, precision=precision, trusted=trusted)
     infos = with_shapes(model.inputs, shapes.split(",") if shapes else ())
     given = [text for text in inputs if any(text.startswith(f"{info.name}=") for info in infos)]
     job = Job(
-        path, [read_feed(infos, given, seed=seed, partial=True).arrays for seed in range(2)], threads, backends, trusted
+        path,
+        [read_feed(infos, given, seed=seed, partial=True).arrays for seed in range(2)],
+        threads,
+        backends,
+        trusted,
+        precision,
     )
     model.run(job.feeds[0])
     engines = ["armlet", *(name for name in peers_for(path) if not chosen_peers or name in chosen_peers)]

@@ -49,7 +49,14 @@ def compare(request: Request, against: str, tolerance: float, as_json: bool) -> 
     feed = request.feed(model.inputs, partial=True).arrays
     model.run(feed)
     result = comparison.compare(
-        model.network(), feed, request.backends, against, str(request.path), request.threads or None, tolerance
+        model.network(),
+        feed,
+        request.backends,
+        against,
+        str(request.path),
+        request.threads or None,
+        tolerance,
+        request.precision,
     )
     if as_json:
         print_json(result)

@@ -7,9 +7,10 @@ import sys
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from armlet.tools import startup
-from armlet.tools.cli.options import comma_separated, trusted_option
+from armlet.tools.cli.options import comma_separated, precision_option, trusted_option
 
 
 @click.command(
@@ -21,6 +22,7 @@ from armlet.tools.cli.options import comma_separated, trusted_option
 @click.option(
     "--limit", "limits", metavar="NAME=COUNT", multiple=True, callback=comma_separated, help="A field of Limits."
 )
+@precision_option
 @trusted_option
 @click.option("--cache", type=click.Path(file_okay=False, path_type=Path), help="The folder of the compile cache.")
 @click.option("--cache-all", is_flag=True, help="Cache the models that the program passes as bytes, too.")
@@ -29,6 +31,7 @@ from armlet.tools.cli.options import comma_separated, trusted_option
 def execute(
     threads: int | None,
     limits: tuple[str, ...],
+    precision: str,
     trusted: bool,
     cache: Path | None,
     cache_all: bool,
@@ -53,8 +56,10 @@ def execute(
         import armlet
 
         armlet.get_backend("neon").fingerprint(armlet.Options(target=prepare_for))
+    source = click.get_current_context().get_parameter_source("precision")  # the variable may be set already
     settings = {
         "ARMLET_THREADS": threads,
+        "ARMLET_PRECISION": precision if source != ParameterSource.DEFAULT else None,
         "ARMLET_LIMITS": ",".join(limits),
         "ARMLET_TRUSTED": int(trusted),
         "ARMLET_CACHE_DIR": cache and cache.absolute(),

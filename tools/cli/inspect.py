@@ -151,7 +151,9 @@ def _print_report(report: dict[str, Any], failure: str) -> None:
 def _print_assembly(model: Model, wanted: str, target: str | None, as_json: bool) -> None:
     from armlet.backends.neon.report import assembly
 
-    kernels = [kernel for graph in model.optimized_graphs() for kernel in assembly(graph, target)]
+    kernels = [
+        kernel for graph in model.optimized_graphs() for kernel in assembly(graph, target, model.options.precision)
+    ]
     chosen = [(title, text) for title, text in kernels if wanted == "all" or wanted in title]
     if not chosen:
         raise OptionError(f"expected part of the name of a layer that has a neon kernel, or 'all', got {wanted!r}")

@@ -111,6 +111,7 @@ def compile_model(request: Request, target: str | None, output: Path | None, as_
         request.path,
         output,
         target=target,
+        precision=request.precision,
         shapes=request.chosen_shapes(),
         examples=examples,
         backends=request.backends,

@@ -69,6 +69,12 @@ target_option = click.option(
     metavar="NAME",
     help="A board, core or instruction set from `armlet info --targets`.  [default: this one]",
 )
+precision_option = click.option(
+    "--precision",
+    type=click.Choice(["float32", "float16"]),
+    default="float32",
+    help="float16 trades digits for speed and memory.  [default: float32]",
+)
 trusted_option = click.option("--trusted", is_flag=True, help="Run the machine code in a .armlet file.")
 signature_option = click.option("--signature", metavar="KEY", help="Which of a TFLite model's signatures to use.")
 
@@ -81,6 +87,7 @@ class Request:
     inputs: tuple[str, ...]
     backends: tuple[str, ...]
     threads: int
+    precision: str
     signature: str | None
     trusted: bool
     shapes: tuple[str, ...]
@@ -94,7 +101,13 @@ class Request:
     def load(self) -> armlet.Model:
         threads, shapes = self.threads or None, self.chosen_shapes()
         return armlet.load(
-            self.path, self.backends, threads, shapes=shapes, signature=self.signature, trusted=self.trusted
+            self.path,
+            self.backends,
+            threads,
+            shapes=shapes,
+            signature=self.signature,
+            trusted=self.trusted,
+            precision=self.precision,
         )
 
     def sized_inputs(self) -> list[armlet.TensorInfo]:
@@ -121,6 +134,7 @@ _REQUEST_PARAMETERS = [
     click.argument("inputs", metavar="[INPUT]...", nargs=-1),
     backends_option,
     threads_option,
+    precision_option,
     signature_option,
     trusted_option,
     shapes_option,

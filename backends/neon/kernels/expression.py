@@ -12,19 +12,26 @@ import numpy as np
 
 from armlet.backends.neon.kernels.base import Frame
 from armlet.backends.neon.vector import functions, quantized
+from armlet.backends.neon.vector.flow import when
+from armlet.backends.neon.vector.folds import fold_lanes
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.values import (
     BOOL,
     I8,
     I32,
     U8,
+    U32,
     Number,
     Value,
     at_least,
     at_most,
     constant,
+    counted,
+    fma,
     join,
+    select,
     splat,
+    split,
     target,
     unify,
 )
@@ -165,6 +172,21 @@ class Evaluation:
             self._loaded[operand, place] = (place + self._start * stride).load_strided(self._size, stride, self._count)
         return self._loaded[operand, place]
 
+    def _checked(self, x: Value, failure: Value) -> Value:
+        """x, after reporting a failure if any lane that counts is infinite or NaN. Only those times zero are not 0."""
+        lanes, zero = target().vector_bytes // x.dtype.itemsize, constant(0, x.dtype)
+        cells = [counted(cell, self._count, zero) for cell in split(x, self._size)]
+        whole = join(cells)
+        registers = split(whole, lanes)
+        registers[-1] = counted(registers[-1], whole.lanes % lanes or lanes, zero)
+        total = splat(zero, lanes)
+        for register in registers:
+            total = fma(register, 0, total)
+        for _ in when(fold_lanes("max", total.bits_as(U32)).differs(0)):
+            first = self._f.status[0]
+            self._f.status[0] = select(first.equals(0), failure, first)
+        return x
+
     def _compute(self, operation: str, name: str, arguments: tuple[int, ...], detail: tuple[Any, ...]) -> Value:
         dtype, operands = np.dtype(name), [self._value(i) for i in arguments]
         match operation:
@@ -189,6 +211,8 @@ class Evaluation:
             case "encode":
                 zero_point = operands[1] if len(operands) > 1 else None
                 return quantized.encode(self.vector(arguments[0]), zero_point, dtype, *detail)
+            case "checked":
+                return self._checked(self.vector(arguments[0]), operands[1])
             case "keep":
                 return operands[0]
             case _:

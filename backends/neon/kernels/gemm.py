@@ -9,11 +9,13 @@ import numpy as np
 from armlet.backends.neon.kernels.base import Frame, Kernel, staged
 from armlet.backends.neon.kernels.expression import Cell, Cursor, Expression, apply
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.flow import Register, Registers, loop, stretches
+from armlet.backends.neon.vector.flow import Register, Registers, loop, stretches, when
 from armlet.backends.neon.vector.folds import fold_lanes
 from armlet.backends.neon.vector.memory import Pointer
 from armlet.backends.neon.vector.products import (
+    LONGEST_HALF_SUM,
     Arithmetic,
+    LongSums,
     add_pairs,
     multiply_add,
     swap_matrix_layout,
@@ -158,6 +160,8 @@ class Gemm(Kernel):
             )
             totals.set([total for row in tile for total in row])
 
+        is_long = isinstance(f.depth, int) and arithmetic.total_type(f.runs * f.depth) != arithmetic.accumulator
+        long_sums = LongSums(totals) if is_long else None
         for offset, line, count, spare in self._groups(target, f, pixels):
             if self.prefetching_tiles:
                 share = f.line_stride // self.prefetching_tiles
@@ -165,6 +169,9 @@ class Gemm(Kernel):
                     (ahead + line * share + at).prefetch(level=2)
             first_line = weights + line * f.line_stride
             add_products(x + offset, [first_line + g * f.line_stride for g in range(count)], spare)
+            for _ in when(is_long and line % LONGEST_HALF_SUM + count >= LONGEST_HALF_SUM):
+                assert long_sums
+                long_sums.flush()
         if self.has_extras:
             starts = f.extra_starts + as_value(matrix) / f.panel_stride + place.panel
             for extra in loop(starts[0], starts[1]):
@@ -174,6 +181,7 @@ class Gemm(Kernel):
                 )
 
         results = [join(row) for row in (swap_matrix_layout(current()) if arithmetic.is_matrix else current())[:pixels]]
+        results = long_sums.added_to(results) if long_sums else results
         results = add_pairs(results) if arithmetic.is_paired else results
         if self.corrected:
             sums = f.sums + place.in_block + place.pixel + self.pixels

@@ -120,6 +120,10 @@ class Context:
         """Such a decoder has a plan for the prompt and another for each token, which are to share their weights."""
         return any(isinstance(layer.op, ops.Overwrite) for layer in self.graph.layers)
 
+    @property
+    def computes_halves(self) -> bool:
+        return self.options.precision == "float16" and self.target.halves
+
     def view(self, tensor: Tensor) -> View:
         if tensor not in self.views:
             assert tensor.value is not None
@@ -176,9 +180,11 @@ class Context:
         self.scratch_bytes = maximum(self.scratch_bytes, offset)
         return views
 
-    def failure(self, messages: Sequence[str], *numbers: tuple[int, ...], is_limit: bool = False) -> int:
+    def failure(
+        self, messages: Sequence[str], *numbers: tuple[int, ...], is_limit: bool = False, position: int = -1
+    ) -> int:
         """The status that reports the first of these messages, each with its own numbers. The others' follow it."""
-        layer = self.layers[-1]
+        layer = self.layers[position]
         for message, own in zip(messages, numbers or [()] * len(messages), strict=True):
             self.failures.append(Failure(layer.name, layer.op.kind, message, own, is_limit))
         return len(self.failures) - len(messages) + 1

@@ -6,11 +6,12 @@ import numpy as np
 
 from armlet.backends.neon.lowering.context import Context
 from armlet.backends.neon.lowering.destinations import find_destinations
+from armlet.backends.neon.lowering.halves import checked, with_half_activations
 from armlet.backends.neon.lowering.mapping import copy, finish
 from armlet.backends.neon.lowering.signs import with_preferred_sign
 from armlet.backends.neon.lowering.table import LOWERINGS, TRAITS
 from armlet.backends.neon.lowering.tabulation import only_variable, tabulate
-from armlet.backends.neon.lowering.terms import Lazy, Term, load, ordered
+from armlet.backends.neon.lowering.terms import Lazy, Term, load, ordered, stored
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.program import FIRST_TENSOR, SLOT_BITS
 from armlet.backends.neon.targets import Target
@@ -23,8 +24,8 @@ _LONG_CHAIN = 16
 
 
 def lower(graph: Graph, target: Target, options: Options) -> Context:
-    graph = with_preferred_sign(graph, target)
-    context = Context(graph, target, options)
+    context = Context(with_preferred_sign(graph, target), target, options)
+    context.graph = graph = with_half_activations(context.graph) if context.computes_halves else context.graph
     tensors = [*graph.inputs.values(), *graph.outputs.values()]
     external = [View.new(x.shape, x.dtype, new_slot(context)) for x in tensors]
     outputs = dict(zip(graph.outputs.values(), external[len(graph.inputs) :], strict=True))
@@ -75,7 +76,10 @@ def lower_layers(context: Context, layers: Iterable[tuple[Layer, tuple[Layer, ..
         elif layer.outputs[0] in deferred:
             context.lazy[layer.outputs[0]] = value
         else:
-            finish(context, layer.outputs[0], _as_table(context, value) or value)
+            value = _as_table(context, value) or value
+            if context.computes_halves:
+                value = checked(context, stored(value, layer.outputs[0].info))
+            finish(context, layer.outputs[0], value)
         for y in layer.outputs:  # at once, so that the buffer which an output is a view of need not last to the end
             if y in context.undelivered:
                 copy(context, context.view(y), context.undelivered.pop(y))

@@ -11,6 +11,7 @@ from armlet.backends.neon.kernels import control, launcher
 from armlet.backends.neon.kernels.base import Field, Unit
 from armlet.backends.neon.lowering.chains import Chain, find_chains, window_bytes
 from armlet.backends.neon.lowering.context import Call, Context, Fixed
+from armlet.backends.neon.lowering.halves import WIDEN
 from armlet.backends.neon.lowering.views import Buffer, View
 from armlet.backends.neon.lowering.words import Words
 from armlet.backends.neon.program import ARENA, SCRATCH, SLACK, WINDOWS, WORDS, Launcher, Phase, Program
@@ -161,7 +162,9 @@ def link(context: Context) -> Program:
     return Program(
         inputs=tuple(x.info for x in graph.inputs.values()),
         outputs=tuple(x.info for x in graph.outputs.values()),
-        fusion=tuple(context.notes.get(x, "" if x in computed else "addressing only") for x in graph.layers),
+        fusion=tuple(
+            context.notes.get(x, "" if x in computed else "addressing only") for x in graph.layers if x.op is not WIDEN
+        ),
         target=context.target.name,
         system=context.target.system,
         code=tuple(code[unit] for unit in linker.units),

@@ -16,14 +16,17 @@ from armlet.graph.quantization import parameters
 from armlet.graph.sizes import is_symbolic, same
 from armlet.graph.tensor import Shape, TensorInfo
 
-F32 = np.dtype(np.float32)
+F16, F32 = np.dtype(np.float16), np.dtype(np.float32)
 _SHORT_STEPS = 32_000
 """With a zero point and any rounding error, so many still fit int16."""
 
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """A node of an expression. `source` is a load's view, a scalar's value, a look-up's table or a result's `Emit`."""
+    """A node of an expression.
+
+    `source` is a load's view, a scalar's value, a look-up's table, a result's `Emit` or the status of a check.
+    """
 
     operation: str
     dtype: np.dtype
@@ -78,7 +81,7 @@ class Epilogue(NamedTuple):
 
     nodes: tuple[Node, ...]
     views: list[View]
-    fields: dict[str, int | np.ndarray]
+    fields: dict[str, int | np.ndarray | View]
 
     def rearranged(self, change: Callable[[View], View]) -> Epilogue:
         return self._replace(views=[change(view) for view in self.views])
@@ -111,7 +114,7 @@ def flatten(root: Term, output: View, prepare: Callable[[View], View], shape: Sh
     terms, shape = ordered(root), output.shape if shape is None else shape
     position = {term: i for i, term in enumerate(terms)}
     views: list[View] = []
-    fields: dict[str, int | np.ndarray] = {}
+    fields: dict[str, int | np.ndarray | View] = {}
     nodes = []
     for term in terms:
         detail = term.detail
@@ -127,6 +130,8 @@ def flatten(root: Term, output: View, prepare: Callable[[View], View], shape: Sh
         elif term.operation == "look_up":
             detail = (len(fields),)
             fields[f"table{len(fields)}"] = term.source
+        elif term.operation == "checked":
+            fields["status"] = term.source
         nodes.append(Node(term.operation, term.dtype.name, tuple(position[x] for x in term.arguments), detail))
     return Epilogue(tuple(nodes), [output.broadcast_to(shape), *views], fields)
 

@@ -1,4 +1,4 @@
-"""Holding a large model's float32 weights in 16 bits, where that changes no result."""
+"""Holding a large model's float32 weights in 16 bits, where that changes no result or the caller allows it."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from armlet.backends.neon.lowering.mapping import temporary
 from armlet.backends.neon.lowering.terms import F32, load
 from armlet.backends.neon.lowering.views import View
 from armlet.backends.neon.rules.packing import Weights
-from armlet.graph.narrowing import narrow_type
+from armlet.graph.narrowing import narrow_type, suits_float16
 from armlet.graph.sizes import hint
 
 _LARGE_MODEL_BYTES = 4 << 20
@@ -19,7 +19,11 @@ _MOST_WIDENED_BYTES = 4 << 20
 def held_narrow(context: Context, weights: Weights) -> Weights:
     """The choice does not depend on any input's size, so that all plans share one packed copy."""
     dtype = narrow_type(weights.values)
-    if not dtype or context.constant_bytes <= _LARGE_MODEL_BYTES:
+    if context.options.precision == "float16" and weights.values.dtype == F32:
+        dtype = dtype or ("float16" if suits_float16(weights.values) else None)
+    elif context.constant_bytes <= _LARGE_MODEL_BYTES:
+        return weights
+    if not dtype:
         return weights
     # The bias goes to the epilogue, since a panel's own must be the same number in 16 bits as in 32.
     late_bias = weights.bias if weights.bias.any() else None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from armlet.backends.neon.lowering.context import FALL_BACK, Context, Rows, linear_rows
+from armlet.backends.neon.lowering.halves import has_half_weights
 from armlet.backends.neon.lowering.mapping import dense, reshaped, temporary
 from armlet.backends.neon.lowering.signs import zero_point_as
 from armlet.backends.neon.lowering.table import lowers
@@ -18,6 +19,7 @@ from armlet.backends.neon.rules.narrowing import held_narrow
 from armlet.backends.neon.rules.packing import Weights, prepare, true_values
 from armlet.backends.neon.rules.patches import converted, mostly_padding, padded, runs_of, window_rows
 from armlet.backends.neon.rules.winograd import best_exact_side, best_side, emit_winograd
+from armlet.backends.neon.vector.products import LONGEST_HALF_SUM
 from armlet.backends.neon.vector.quantized import RAISE
 from armlet.graph import Layer, Tensor
 from armlet.graph.quantization import multiplier, parameters
@@ -62,8 +64,10 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
     x, right, output = layer.inputs[0].info, layer.inputs[1].info, layer.outputs[0].info
     if weights is None:
         total: Term = literal(0, _plain_type(layer, 0))
+    elif isinstance(weights, Weights):
+        total = result(weights.arithmetic.total_type(weights.values.shape[-1]), emit)
     else:
-        total = result(weights.arithmetic.accumulator if isinstance(weights, Weights) else weights.dtype, emit)
+        total = result(weights.dtype, emit)
     bound = weights.bound if isinstance(weights, Weights) else 2.0**63
     if isinstance(bound, np.ndarray):  # of groups, which lie side by side, or of matrices, which share the channels
         bound = bound.reshape(-1, output.shape[-1]).max(0)
@@ -90,6 +94,10 @@ def _reads_past(weights: Weights | View, depth: int) -> bool:
     return depth % 16 != 0 or weights.shift != 0
 
 
+def _as_multiplied(context: Context, layer: Layer, values: np.ndarray) -> np.ndarray:
+    return values.astype(np.float16) if context.computes_halves and has_half_weights(layer) else values
+
+
 def _gemm_weights(context: Context, layer: Layer, values: np.ndarray, bias: np.ndarray | None) -> Weights:
     x = layer.inputs[0].info
     as_bytes, shift = (x.dtype.itemsize == 1 and byte_form(context.target, values)) or (None, 0)
@@ -104,6 +112,7 @@ def matmul(context: Context, op: MatMul, layer: Layer) -> Lazy:
     weights: Weights | View | None = None
     if depth and (known := context.view(b).array()) is not None:
         values = true_values(known, b.info).reshape(-1, depth, channels).swapaxes(1, 2)
+        values = _as_multiplied(context, layer, values)
         weights = _gemm_weights(context, layer, values, _constant_bias(context, layer))
     elif depth:
         weights = _centered(context, b, _plain_type(layer, depth))
@@ -134,17 +143,15 @@ def conv(context: Context, op: Conv, layer: Layer) -> Lazy:
     weights: Weights | View | None = None
     if depth and known is not None:
         values = true_values(known, filters.info).reshape(channels, depth)
+        narrow = _as_multiplied(context, layer, values)
         if filters.shape[-1] == 1 and op.groups > 1 and len(axes) <= 2 and depth <= MOST_TAPS:
-            rows = depthwise_weights(context.target, x.info, values, bias)
-            if (
-                rows.arithmetic.accumulator in ("float32", "float64")
-                or rows.arithmetic.inputs != rows.arithmetic.accumulator
-            ):
+            rows = depthwise_weights(context.target, x.info, narrow if depth <= LONGEST_HALF_SUM else values, bias)
+            if values.dtype.kind == "f" or rows.arithmetic.inputs != rows.arithmetic.accumulator:
                 return _output(context, layer, rows, lambda epilogue: _depthwise(context, epilogue, x, axes, rows))
-        if op.groups == 1 and (side := best_side(context.target, axes, values)):
+        if op.groups == 1 and (side := best_side(context.target, axes, values, narrow.dtype.itemsize)):
             return _by_winograd(context, layer, axes, values, side)
         bias = None if bias is None else bias.reshape(op.groups, -1)
-        weights = _gemm_weights(context, layer, values.reshape(op.groups, -1, depth), bias)
+        weights = _gemm_weights(context, layer, narrow.reshape(op.groups, -1, depth), bias)
         if op.groups == 1 and (side := best_exact_side(context.target, axes, x.dtype, weights)):
             return _by_exact_winograd(
                 context, layer, axes, prepare(context.target, x.info, values[None], bias, None), side
@@ -196,8 +203,8 @@ def _depthwise(context: Context, epilogue: Epilogue, x: Tensor, axes: list[Windo
     if len(axes) == 1:
         axes, view = [ONE_CELL, *axes], view.select([slice(None), None])
         epilogue = epilogue.rearranged(lambda operand: operand.select([slice(None), None]))
-    if view.dtype == np.float16:
-        view = converted(context, view, "float32", slack=True)
+    if view.dtype.kind == "f" and view.dtype != weights.arithmetic.inputs:
+        view = converted(context, view, weights.arithmetic.inputs, slack=True)
     whole_vectors = view.dtype.kind == "f" and channels >= weights.arithmetic.lanes(context.target)
     emit_depthwise(context, epilogue, dense(context, view, slack=not whole_vectors), x.info.zero_point, axes, weights)
 

@@ -50,11 +50,16 @@ def _cycles(
     return math.prod(times) ** (1 / len(times))
 
 
-def best_side(target: Target, axes: Sequence[WindowAxis], weights: np.ndarray) -> int | None:
-    """The side of the output tile that is quickest, or None for the direct way. The weights are [filters, taps]."""
+def best_side(target: Target, axes: Sequence[WindowAxis], weights: np.ndarray, direct_size: int = 4) -> int | None:
+    """The side of the output tile that is quickest, or None for the direct way. The weights are [filters, taps].
+
+    The direct way multiplies numbers of `direct_size` bytes.
+    """
     if weights.dtype != F32 or not _is_plain_3x3(axes) or not np.abs(weights).max() < 1e30:
         return None
-    return min((None, *POINTS), key=lambda side: _cycles(target, axes, weights, side, 4))
+    costs = {side: _cycles(target, axes, weights, side, 4) for side in POINTS}
+    best = min(costs, key=costs.__getitem__)
+    return best if costs[best] < _cycles(target, axes, weights, None, direct_size, direct_size / 4) else None
 
 
 def best_exact_side(target: Target, axes: Sequence[WindowAxis], x: np.dtype, direct: Weights) -> int | None:

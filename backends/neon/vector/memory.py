@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from armlet.backends.neon.vector.flow import loop, when
 from armlet.backends.neon.vector.values import (
     BOOL,
+    F16,
     I32,
     I64,
     U8,
@@ -132,7 +133,7 @@ def keep_order(finished: Sequence[Value]) -> None:
     Left alone, LLVM starts loads early and ends sums late, and runs out of registers.
     """
     kind = {"arm": "w", "x86": "v" if target().masks else "x"}.get(target().family)
-    operands = [x.ir for x in finished if kind]
+    operands = [(x.bits_as(I32) if x.dtype == F16 else x).ir for x in finished if kind]
     signature = ir.FunctionType(ir.VoidType(), [x.type for x in operands])
     builder().asm(signature, "", f"{kind}," * len(operands) + "~{memory}", operands, side_effect=True)
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from armlet.backends.neon.targets import Target
-from armlet.backends.neon.vector.memory import Pointer
+from armlet.backends.neon.vector.flow import Registers
+from armlet.backends.neon.vector.memory import Pointer, keep_order, stack
 from armlet.backends.neon.vector.values import (
     F32,
     I16,
@@ -22,6 +23,8 @@ from armlet.backends.neon.vector.values import (
     split,
     target,
 )
+
+LONGEST_HALF_SUM = 256
 
 
 class Arithmetic(NamedTuple):
@@ -47,6 +50,10 @@ class Arithmetic(NamedTuple):
     def widens(self) -> bool:
         """Whether the weights are floats that are stored in 16 bits."""
         return self.inputs == "float32" != self.weights
+
+    def total_type(self, terms: int) -> str:
+        """That of a whole sum. Long ones in float16 are added up in float32, a stretch at a time."""
+        return "float32" if self.accumulator == "float16" and terms > LONGEST_HALF_SUM else self.accumulator
 
     def paired(self) -> "Arithmetic":
         return self._replace(group=2 * self.group, is_paired=True)
@@ -123,6 +130,29 @@ def load_weights(arithmetic: Arithmetic, weights: Pointer, vectors: int) -> list
     loaded = [(weights + at * size).load(min(pair, vectors - at) * size) for at in range(0, vectors, pair)]
     parts = [loaded[v // pair][v % pair * size : (v % pair + 1) * size] for v in range(vectors)]
     return [widened(part) for part in parts] if arithmetic.widens else parts
+
+
+class LongSums:
+    """float32 totals in memory, which a tile of float16 accumulators is emptied into."""
+
+    def __init__(self, tile: Registers) -> None:
+        parts = tile.get()
+        self._tile, self._totals = tile, stack(F32, sum(part.lanes for part in parts))
+        for i, part in enumerate(parts):
+            (self._totals + i * part.lanes).store(constant(0, F32, part.lanes))
+        keep_order([])
+
+    def added_to(self, parts: Sequence[Value]) -> list[Value]:
+        """The totals with the tile, which may be in parts of any one size."""
+        return [(self._totals + i * x.lanes).load(x.lanes) + x.to(F32) for i, x in enumerate(parts)]
+
+    def flush(self) -> None:
+        parts = self._tile.get()
+        for i, part in enumerate(parts):
+            place = self._totals + i * part.lanes
+            place.store(place.load(part.lanes) + part.to(F32))
+            keep_order([])
+        self._tile.set([constant(0, part.dtype, part.lanes) for part in parts])
 
 
 def add_pairs(rows: Sequence[Value]) -> list[Value]:

@@ -32,10 +32,14 @@ def target() -> Target:
     return EMITTER.get().target
 
 
+def _is_llvm_float(dtype: np.dtype) -> bool:
+    """On a target without float16 arithmetic, that type is held as its bits, and only ever converted or moved."""
+    return dtype in (F32, F64) or (dtype == F16 and target().halves)
+
+
 def llvm_type(dtype: np.dtype, lanes: int = 0) -> ir.Type:
-    """float16 is held as its bits: it is only ever converted or moved."""
-    if dtype in (F32, F64):
-        element = ir.FloatType() if dtype == F32 else ir.DoubleType()
+    if _is_llvm_float(dtype):
+        element = {F16: ir.HalfType, F32: ir.FloatType, F64: ir.DoubleType}[dtype]()
     else:
         element = ir.IntType(1 if dtype == BOOL else 8 * dtype.itemsize)
     return ir.VectorType(element, lanes) if lanes else element
@@ -145,7 +149,7 @@ def constant(number: Any, dtype: DTypeLike, lanes: int = 0) -> Value:
     """A number in every lane, or a sequence with one for each."""
     dtype = np.dtype(dtype)
     array = np.asarray(number).astype(dtype)
-    held = array if dtype in (F32, F64) else array.view(f"i{dtype.itemsize}")
+    held = array if _is_llvm_float(dtype) else array.view(f"i{dtype.itemsize}")
     element = llvm_type(dtype)
     if array.ndim:
         return Value(ir.Constant(llvm_type(dtype, array.size), [*map(element, held.tolist())]), dtype, array.size)
@@ -232,7 +236,7 @@ def call(name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
 
 def suffix(x: Value) -> str:
     """How an overloaded intrinsic's name spells the type of x."""
-    element = f"{'f' if x.dtype in (F32, F64) else 'i'}{1 if x.dtype == BOOL else 8 * x.dtype.itemsize}"
+    element = f"{'f' if _is_llvm_float(x.dtype) else 'i'}{1 if x.dtype == BOOL else 8 * x.dtype.itemsize}"
     return f"v{x.lanes}{element}" if x.lanes else element
 
 
