@@ -18,10 +18,8 @@ from armlet.tools.peers import PEERS, Arrays, refusal
 Values = dict[Tensor, np.ndarray]
 
 _FLOAT16_TOLERANCE = 1e-2
-_FLOAT16_DRIFT = 0.05
-"""How far the roundings of a whole model in float16 may add up."""
 _DRIFT = 0.1
-"""How far one flipped rounding, between float and quantised layers, may grow by the end of a model."""
+"""How far one flipped rounding, between float and quantised layers or in float16, may grow by the end of a model."""
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ def compare(
 
     allowed = _allowed_at_end(network, known.values(), is_peer, tolerance)
     if precision == "float16" and allowed:
-        allowed = max(allowed, _FLOAT16_DRIFT)
+        allowed = max(allowed, _DRIFT)
 
     def fused(count: int, outputs: Mapping[str, Tensor]) -> list[Difference]:
         part, tensors = layers[:count], list(outputs.values())

@@ -284,6 +284,17 @@ def scatter_elements(d):
     return Case(op, [d.plain(shape, dtype), TensorHandle.wrap(indices), d.plain(tuple(own), dtype)])
 
 
+def long_matmul(d):
+    """Long enough to be summed in several steps."""
+    depth, channels, dtype = d.number(4097, 5300), d.one(*EDGES), d.one("float32", "float32", "float64")
+    # Whole numbers, so that no order of the sum rounds.
+    x, weights = (
+        np.round(d.array(shape, dtype)) for shape in [(2, d.one(*PIXELS), depth), (*d.one((), (2,)), depth, channels)]
+    )
+    bias = [TensorHandle.wrap(d.array((channels,), dtype), constant=d.chance())] * d.chance()
+    return Case(ops.MatMul(), [TensorHandle.wrap(x), TensorHandle.wrap(weights, constant=True), *bias])
+
+
 def rfft(d):
     return Case(ops.Rfft(), [d.plain((d.number(1, 7), d.one(1, 2, 13, 45, 64, 100, 154, 512)), "float32")])
 
@@ -430,7 +441,7 @@ def block_gather(d):
 
 # By the name of the kernel that they must reach.
 CASES = {
-    "Gemm": [matmul, conv, narrow_matmul],
+    "Gemm": [matmul, conv, narrow_matmul, long_matmul],
     "Fourier": [rfft],
     "Attend": [attention],
     "BlockGemm": [block_matmul, block_extremes],

@@ -108,3 +108,13 @@ def test_a_model_in_bytes_is_prepared_only_if_it_may_be_cached(opening, tmp_path
     program = opening + "ort.InferenceSession(open(session._model_path, 'rb').read())"
     assert "needs --cache-all" in execute("--prepare-for", "portable", "-c", program).stderr
     assert execute("--prepare-for", "portable", "--cache-all", "-c", program).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "variable", "expected"),
+    [([], "", "float32"), (["--precision", "float16"], "", "float16"), ([], "float16", "float16")],
+)
+def test_the_precision_reaches_the_program(tmp_path, opening, options, variable, expected):
+    code = f"{opening}\nprint(ort.InferenceSession('m.onnx').model.options.precision)"
+    done = execute(*options, "-c", code, folder=tmp_path, ARMLET_PRECISION=variable)
+    assert done.stdout.split()[-1] == expected

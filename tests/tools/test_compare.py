@@ -54,7 +54,7 @@ def test_a_fault_that_needs_fusion_is_traced_to_its_layer(monkeypatch):
     net.output("y", x)
     load = armlet.load
 
-    def load_with_wrong_fusion(graph, backends, threads):
+    def load_with_wrong_fusion(graph, backends, threads, precision):
         if "neon" in backends and {"b", "c"} <= {layer.name for layer in graph.layers}:
             layers = [replace(x, op=ops.Elementwise("sub")) if x.name == "c" else x for x in graph.layers]
             graph = replace(graph, layers=layers)
@@ -68,3 +68,15 @@ def test_a_fault_that_needs_fusion_is_traced_to_its_layer(monkeypatch):
 def test_a_peer_that_refuses_the_model_is_an_error_of_one_line(armlet_command):
     text = armlet_command("compare", shared_file("person_detect_int8.tflite"), "-c", "ref", "-B", "litert", code=4)
     assert text.startswith("Error: litert cannot run the model") and text.count("\n") == 1
+
+
+def test_the_cost_of_float16_is_shown(armlet_command, tmp_path):
+    net, path = armlet.Network(), tmp_path / "dense.armlet"
+    weights = np.random.default_rng(0).normal(size=(16, 8)).astype(np.float32)
+    net.output("y", net.layer(ops.MatMul(), net.input("x", (2, 16)), weights))
+    armlet.compile(net, path)
+    full, half = (
+        armlet_command("compare", path, "--precision", precision, "--json") for precision in ("float32", "float16")
+    )
+    assert full["layers"][0]["error"] < 1e-5 < half["layers"][0]["error"] < half["layers"][0]["allowed"]
+    assert half["first_divergence"] is None

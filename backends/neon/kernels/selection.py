@@ -1,7 +1,5 @@
 """Picking the best of many: top k, non-maximum suppression and the end of an SSD. Each is one choice after another."""
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -23,7 +21,6 @@ from armlet.backends.neon.vector.values import (
     minimum,
     select,
     splat,
-    split,
 )
 
 
@@ -86,11 +83,10 @@ class Selection(Kernel):
 
         @staged
         def hopeless(f: Frame, row: Value, index: Value) -> Value | int:
-            """Whether none of the next `stretch` scores competes, if they lie side by side."""
+            """How many of the next `stretch` scores can be passed over, if they lie side by side."""
             if not (self.pruned or self.bounded) or not isinstance(f.stride, int):
                 return 0
-            scores = (f.scores + row * f.row_stride + index).load(stretch)
-            return first_lane(functools.reduce(operator.or_, split(competing(f, row, scores), lanes))) >= lanes
+            return first_lane(competing(f, row, (f.scores + row * f.row_stride + index).load(stretch)))
 
         @staged
         def ranks_before(f: Frame, row: Value, a: Value, b: Value) -> Value:
@@ -122,13 +118,15 @@ class Selection(Kernel):
 
         def selection(f: Frame) -> None:
             for row in range(f.first, f.last):
-                size = 0
-                for start in range(0, f.count, stretch):
-                    whole = start + stretch <= f.count
-                    if not whole or not hopeless(f, row, start):
-                        for index in range(start, start + stretch if whole else f.count):
-                            f.heap[size] = index
-                            size += competes(f, row, index)
+                size, index = 0, 0
+                while index < f.count:
+                    skipped = hopeless(f, row, index) if index + stretch <= f.count else 0
+                    if skipped == stretch:
+                        index += stretch  # not `skipped`, so that the next load need not wait for this one
+                        continue
+                    index += skipped
+                    f.heap[size] = index
+                    size, index = size + competes(f, row, index), index + 1
                 unsorted, kept = size // 2, 0
                 while size and kept < f.most:
                     if unsorted:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +27,8 @@ from armlet.graph.quantization import multiplier, parameters
 from armlet.graph.sizes import same
 from armlet.ops.linear import MatMul
 from armlet.ops.window import ONE_CELL, Conv, WindowAxis
+
+_STRETCH = 1024
 
 
 def _declines(op: Conv | MatMul, layer: Layer) -> str | None:
@@ -59,7 +62,9 @@ def _centered(context: Context, x: Tensor, dtype: str, order: Sequence[int] | No
     return temporary(context, load(view).cast(dtype).apply("sub", load(zeros)), view.shape)
 
 
-def _output(context: Context, layer: Layer, weights: Weights | View | None, emit: Emit) -> Lazy:
+def _output(
+    context: Context, layer: Layer, weights: Weights | View | None, emit: Emit, so_far: Term | None = None
+) -> Lazy:
     """The layer's output, from the sums that `emit` leaves in registers. Without weights, there is nothing to sum."""
     x, right, output = layer.inputs[0].info, layer.inputs[1].info, layer.outputs[0].info
     if weights is None:
@@ -68,6 +73,7 @@ def _output(context: Context, layer: Layer, weights: Weights | View | None, emit
         total = result(weights.arithmetic.total_type(weights.values.shape[-1]), emit)
     else:
         total = result(weights.dtype, emit)
+    total = total.apply("add", so_far) if so_far else total
     bound = weights.bound if isinstance(weights, Weights) else 2.0**63
     if isinstance(bound, np.ndarray):  # of groups, which lie side by side, or of matrices, which share the channels
         bound = bound.reshape(-1, output.shape[-1]).max(0)
@@ -105,34 +111,51 @@ def _gemm_weights(context: Context, layer: Layer, values: np.ndarray, bias: np.n
     return held_narrow(context, weights._replace(shift=shift) if weights.arithmetic == as_bytes else weights)
 
 
+def _stretches(context: Context, layer: Layer) -> list[slice]:
+    """The parts of a sum over constant weights that each get a step.
+
+    Of very long rows the cache holds only a few, and all the weights are read again for each such block. The choice
+    does not depend on the number of rows, so that all plans share one packed copy.
+    """
+    depth, channels = layer.inputs[1].shape[-2:]
+    is_long = layer.inputs[0].dtype.kind == "f" and depth > max(2 * _STRETCH, context.target.l2_bytes // 256, channels)
+    count = depth // _STRETCH if is_long else 1
+    return [slice(i * _STRETCH, (i + 1) * _STRETCH if i + 1 < count else depth) for i in range(count)]
+
+
 @lowers(MatMul, "leader", _declines)
 def matmul(context: Context, op: MatMul, layer: Layer) -> Lazy:
     (a, b, *_), shape = layer.inputs, layer.outputs[0].shape
     depth, channels = b.shape[-2:]
-    weights: Weights | View | None = None
-    if depth and (known := context.view(b).array()) is not None:
-        values = true_values(known, b.info).reshape(-1, depth, channels).swapaxes(1, 2)
-        values = _as_multiplied(context, layer, values)
-        weights = _gemm_weights(context, layer, values, _constant_bias(context, layer))
-    elif depth:
-        weights = _centered(context, b, _plain_type(layer, depth))
 
-    def emit(epilogue: Epilogue) -> None:
-        assert weights is not None
+    def emit(weights: Weights | View, epilogue: Epilogue, part: slice = slice(None)) -> None:
+        x = context.view(a)
         if isinstance(weights, Weights):
-            x = converted(context, context.view(a), weights.arithmetic.inputs, _reads_past(weights, depth))
+            x = x if same(weights.values.shape[-1], depth) else x.along(len(x.shape) - 1, part)
+            x = converted(context, x, weights.arithmetic.inputs, _reads_past(weights, depth))
             matrices = matrix_numbers(b.shape[:-2], shape)
         else:
-            x = (
-                _centered(context, a, weights.dtype.name)
-                if a.info.zero_point
-                else converted(context, context.view(a), weights.dtype.name, False)
-            )
+            dtype = weights.dtype.name
+            x = _centered(context, a, dtype) if a.info.zero_point else converted(context, x, dtype, False)
             matrices = [*weights.broadcast_to((*shape[:-2], depth, channels)).strides[:-2], 0]
-        patches = Patches(x, x.broadcast_to((*shape[:-1], depth)).strides[:-1], np.zeros(1, np.int64), depth)
+        length = x.shape[-1]
+        patches = Patches(x, x.broadcast_to((*shape[:-1], length)).strides[:-1], np.zeros(1, np.int64), length)
         emit_gemm(context, epilogue, patches, weights, matrices)
 
-    return _output(context, layer, weights, emit)
+    if not depth:
+        return _output(context, layer, None, lambda epilogue: None)
+    if (known := context.view(b).array()) is None:
+        right = _centered(context, b, _plain_type(layer, depth))
+        return _output(context, layer, right, partial(emit, right))
+    values = _as_multiplied(context, layer, true_values(known, b.info).reshape(-1, depth, channels).swapaxes(1, 2))
+    *earlier, last = _stretches(context, layer)
+    so_far = None
+    for part in earlier:
+        weights = _gemm_weights(context, layer, values[..., part], None)
+        total = result(weights.arithmetic.total_type(_STRETCH), partial(emit, weights, part=part))
+        so_far = load(temporary(context, total.apply("add", so_far) if so_far else total, shape))
+    weights = _gemm_weights(context, layer, values[..., last], _constant_bias(context, layer))
+    return _output(context, layer, weights, partial(emit, weights, part=last), so_far)
 
 
 @lowers(Conv, "leader", _declines)
