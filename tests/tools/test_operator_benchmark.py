@@ -26,7 +26,7 @@ def test_every_engine_does_the_same_work(name):
 
 
 def is_planar(case):
-    return case.op.kind in ("Conv", "Pool", "Resample") and not getattr(case.op, "channels_first", False)
+    return case.op.kind in ("Conv", "Pool", "Resample", "Sample") and not getattr(case.op, "channels_first", False)
 
 
 def test_every_neon_kernel_has_a_case():

@@ -200,6 +200,29 @@ def _top_k(side: int) -> Case:
     return Case(ops.TopK(side), [x], lambda x: -np.sort(np.partition(-x, side)[:, :side]), node)
 
 
+def _scatter_elements(side: int) -> Case:
+    x = _noise((side * side, _CHANNELS))
+    indices = np.argsort(_noise(x.shape, seed=1))[:, : _CHANNELS // 4].copy()
+    inputs = [x, indices, _noise(indices.shape, seed=2)]
+
+    def numpy(x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
+        y = x.copy()
+        np.put_along_axis(y, indices, updates, 1)
+        return y
+
+    return Case(ops.ScatterElements(1), inputs, numpy, Node("ScatterElements", inputs, {"axis": 1}, variable_inputs=3))
+
+
+def _sample(side: int) -> Case:
+    x, grid = _image(side), np.clip(_noise((1, side, side, 2), seed=1), -1, 1)
+    tables = []
+    for position in np.moveaxis((grid[0, ..., ::-1] + 1) * np.float32((side - 1) / 2), -1, 0):
+        cell, fraction = position.astype(np.int64), position % 1
+        tables += [np.stack([cell, cell + 1]), np.stack([1 - fraction, fraction])]
+    node = Node("GridSample", [np.moveaxis(x, -1, 1).copy(), grid], {"align_corners": 1}, variable_inputs=2)
+    return Case(ops.Sample(), [x[0], *tables], None, node)
+
+
 def _scatter(side: int) -> Case:
     x, rows = _noise((side * side, _CHANNELS)), np.arange(0, side * side, 3)[::-1, None].copy()
     inputs = [x, rows, _noise((len(rows), _CHANNELS), seed=1)]
@@ -283,6 +306,8 @@ CASES: dict[str, Callable[[int], Case]] = {
     "gather": partial(_gather, False),
     "gather nd": partial(_gather, True),
     "scatter nd": _scatter,
+    "scatter elements": _scatter_elements,
+    "grid sample": _sample,
     "top k": _top_k,
     "resize bilinear": _resize,
     "rfft": _rfft,
