@@ -18,6 +18,7 @@ from numpy.typing import ArrayLike
 
 from armlet.errors import ArmletError
 from armlet.graph import Graph, Tensor
+from armlet.model.inputs import open_extents
 from armlet.model.loader import private_copy, read_network
 from armlet.model.model import Model
 from armlet.settings import Settings
@@ -181,10 +182,10 @@ class Interpreter:
     def _output_shapes(self) -> dict[str, tuple[int, ...]]:
         """For the present input shapes. Once one is resized, the model takes any extents, and plans as it needs."""
         inputs = self.model.inputs
-        if all(x.shape == self._shapes[x.name] for x in inputs) and all(x.ranked for x in self.model.outputs):
+        if all(x.shape == self._shapes[x.name] for x in inputs):
             return {}
         with _as_interpreter_error():
-            opened = {name: (None,) * len(shape) for name, shape in self._shapes.items()}
+            opened = {x.name: open_extents(x, self._shapes[x.name]) for x in inputs}
             if any(x.signature != opened[x.name] for x in inputs):
                 self.model = self.model.with_shapes(opened)
             return self.model.output_shapes(self._shapes) or {}

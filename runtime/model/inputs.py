@@ -26,6 +26,12 @@ def resized(infos: Sequence[TensorInfo], shapes: Shapes | None) -> list[TensorIn
         raise OptionError(f"shapes: {error}") from error
 
 
+def open_extents(info: TensorInfo, shape: Shape) -> tuple[int | None, ...]:
+    """A declared shape that takes this one and as many others as can be. An axis with a scale for each cell stays."""
+    scaled = info.quantization.axis if info.quantization else None
+    return tuple(n if axis == scaled else None for axis, n in enumerate(shape))
+
+
 def accept_inputs(given: Any, infos: Sequence[TensorInfo], limits: Limits) -> Arrays:
     """Contiguous, aligned arrays of the inputs' own types, copied only where need be."""
     if type(given) is not dict and not isinstance(given, Mapping):

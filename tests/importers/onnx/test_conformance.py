@@ -10,7 +10,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import armlet
-from tests.fuzz.open_sizes import Generalizing
+from tests.importers.other_sizes import check_other_sizes
 
 PLAIN_TYPES = {1, 2, 3, 4, 5, 6, 7, 9, 10, 11, 12, 13}
 SHARES = 8
@@ -68,32 +68,10 @@ def test_the_standards_cases(backends, share):
     assert not failures, "\n".join(f"{name}: {error}" for name, error in failures.items())
 
 
-def other_sizes(feeds):
-    """The feeds with each extent in turn made larger, wherever it occurs."""
-    for old in sorted({n for x in feeds.values() for n in x.shape if 1 < n < 100}):
-        yield {name: np.resize(x, [n + 2 * (n == old) for n in x.shape]) for name, x in feeds.items()}
-
-
-def outcome(model, feeds):
-    try:
-        return model.run(feeds)
-    except armlet.ArmletError:
-        return None
-
-
 def check_at_other_sizes(case, backends):
     inputs, _ = case.data_sets[0]
     feeds = {value.name: array(x) for value, x in zip(case.model.graph.input, inputs, strict=True)}
-    network = armlet.load(case.model.SerializeToString(), "ref").network()
-    shapes = {name: [None] * x.ndim for name, x in feeds.items()}
-    general = armlet.Model(network, armlet.Options(backends, threads=1), shapes, store=Generalizing())
-    general.run(feeds)
-    for other in other_sizes(feeds):
-        got = outcome(general, other)
-        want = outcome(armlet.load(network, "ref", shapes=shapes, optimize=False), other)
-        assert (got is None) == (want is None)
-        for name in want or ():
-            np.testing.assert_allclose(got[name], want[name], case.rtol, max(case.atol, 1e-5), strict=True)
+    check_other_sizes(case.model.SerializeToString(), feeds, backends, case.rtol, max(case.atol, 1e-5))
 
 
 @pytest.mark.parametrize(("backends", "every"), [(("ref",), 3), (("neon", "ref"), 23)], ids=["ref", "neon"])

@@ -1,5 +1,7 @@
 """Subgraphs, and the state that passes through them."""
 
+import itertools
+
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import OpResolverType
@@ -135,6 +137,41 @@ def test_a_long_counted_loop():
     model = Writer()
     model.main.outputs = add_loop(model, 1100, [Input(PAIR)], lambda body, i, x: [apply(body, "ADD", x, np.float32(1))])
     assert_matches_litert(model.to_bytes(), [model.main.feed])
+
+
+@pytest.mark.parametrize("by_pieces", [True, False])
+def test_a_loop_that_writes_a_list_as_keras_does_is_one_program(by_pieces):
+    steps, model, rows = 700, Writer(), np.random.default_rng(0).normal(size=(700, 2)).astype(np.float32)
+    specs = [np.int32(0), np.zeros_like(rows), PAIR, rows]
+    i, *_ = arguments = [Input(x) for x in specs]
+    condition = model.subgraph(*arguments)
+    condition.outputs = [apply(condition, "LESS", i, steps, output=Output(bool))]
+    i, written, state, given = arguments = [Input(x) for x in specs]
+    body, whole, some = model.subgraph(*arguments), Output(shape=rows.shape), (1, 2)
+
+    def place(index, rest):
+        first = apply(body, "RESHAPE", index, np.int32([1]), output=Output(np.int32, shape=(1,)))
+        return apply(body, "CONCATENATION", first, np.int32([rest]), output=Output(np.int32, shape=(2,)))
+
+    state = apply(body, "TANH", apply(body, "ADD", state, apply(body, "GATHER", given, i)))
+    item = apply(body, "RESHAPE", state, np.int32(some), output=Output(shape=some))
+    following = apply(body, "ADD", i, 1, output=Output(np.int32))
+    if by_pieces:
+        part = Output(shape=some, fields={"shape_signature": [-1, 2]})
+        before = apply(body, "SLICE", written, np.int32([0, 0]), place(i, -1), output=part)
+        after = apply(body, "SLICE", written, place(following, 0), np.int32([-1, -1]), output=part)
+        written = apply(body, "CONCATENATION", before, item, after, output=whole)
+    else:
+        written = apply(body, "DYNAMIC_UPDATE_SLICE", written, item, place(i, 0), output=whole)
+    body.outputs = [following, written, state, given]
+    results = [Output(x.dtype, shape=x.shape) for x in specs]
+    indices = {"cond_subgraph_index": condition.index, "body_subgraph_index": body.index}
+    model.main.outputs = model.main.operator("WHILE", [*specs[:3], Input(rows)], results, **indices)[1:2]
+    loaded = armlet.load(model.to_bytes(), ["neon"])
+    _, *states = itertools.accumulate(rows, lambda state, row: np.tanh(state + row), initial=PAIR)
+    np.testing.assert_allclose(*loaded.run(rows).values(), states, atol=1e-5)
+    (plan,) = loaded.plans
+    assert len(plan.workloads[0].program.phases) < 30
 
 
 def test_a_loop_whose_shapes_depend_on_data():

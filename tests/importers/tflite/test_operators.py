@@ -10,6 +10,7 @@ from ai_edge_litert.interpreter import OpResolverType
 import armlet
 from armlet.errors import InputError, ModelError, UnsupportedError
 from armlet.importers.tflite import OPERATORS
+from tests.importers.other_sizes import check_other_sizes
 from tests.importers.tflite.cases import CASES
 from tests.importers.tflite.cases.maker import SAME, TANH, VALID, Maker
 from tests.importers.tflite.oracle import assert_close, assert_matches_litert, litert
@@ -40,6 +41,16 @@ def test_matches_litert(case, backend):
     calls = 5 if case.operator.endswith(("LSTM", "RNN", "SVDF")) else 1
     backends = [backend] if backend == "ref" or case.operator in CORE else [backend, "ref"]
     assert_matches_litert(data, [feed] * calls, backends, **case.tolerances)
+
+
+@pytest.mark.parametrize("share", range(4))
+def test_a_plan_with_symbols_serves_other_sizes(share):
+    for case in CASES[share::4]:
+        try:
+            check_other_sizes(*case.model(), ("ref",), 1e-5, 1e-5)
+        except Exception as error:
+            error.add_note(str(case))
+            raise
 
 
 @pytest.mark.parametrize("scale", [1e-5, 1.3e-4, 2**-12, 1.0005 * 2**-12, 7e-4])
