@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from armlet import ops
 from armlet.backends.neon import rules  # noqa: F401  (fills the table)
 from armlet.backends.neon.lowering.table import LOWERINGS
 from armlet.tools.benchmarks.cases import CASES, SIZES
@@ -30,4 +31,5 @@ def is_planar(case):
 
 
 def test_every_neon_kernel_has_a_case():
-    assert set(LOWERINGS) <= {type(case(SIZES["small"]).op) for case in CASES.values()}
+    only_in_plans = {ops.Append, ops.Overwrite, ops.Branch, ops.Repeat, ops.Count, ops.Sizes}  # `streams` times these
+    assert set(LOWERINGS) - only_in_plans <= {type(case(SIZES["small"]).op) for case in CASES.values()}

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -253,6 +253,35 @@ def _survivors(side: int) -> Case:
     return _beside_ref(ops.Survivors(100, 0.5, 0.5), _noise((1, count, 4)), _noise((1, 4, count), seed=1))
 
 
+def _select_boxes(side: int) -> Case:
+    settings = (np.array(x, np.float32) for x in (0.5, 0.5, 0))
+    return _beside_ref(ops.SelectBoxes(100), _noise((16 * side, 4)), _noise((16 * side,), seed=1), *settings)
+
+
+def _coordinates(side: int) -> Case:
+    mask = _image(side)[0] > 0.9
+    return Case(ops.Coordinates(int(mask.sum())), [mask], np.argwhere, None)
+
+
+def _attention(side: int) -> Case:
+    return _beside_ref(ops.Attention(0.125), *(_noise((1, 6, 4 * side, _CHANNELS), seed=seed) for seed in range(3)))
+
+
+def _on_blocks(gathers: bool, side: int) -> Case:
+    rows, blocks = 8 * side, side // 4
+    matrix = _noise((rows, blocks, 16), "uint8"), _noise((rows, blocks)) / 64
+    x = np.arange(0, rows, 8) if gathers else _noise((1, 32 * blocks))
+    case = _beside_ref(ops.BlockGather() if gathers else ops.BlockMatMul(), x, *matrix)
+    return replace(case, inputs=[x, *(TensorHandle.wrap(part, constant=True) for part in matrix)])
+
+
+def _window(updates: bool, side: int) -> Case:
+    x, start, half = _image(side), np.array(1), (1, side // 2, side, _CHANNELS)
+    if updates:
+        return _beside_ref(ops.UpdateSlice((1,)), x, _noise(half), start)
+    return Case(ops.DynamicSlice((1,), half), [x, start], lambda x, at: x[:, at : at + half[1]].copy(), None)
+
+
 _TYPES = ("float32", "int8")
 _PADS = ((0, 0), (1, 1), (1, 1), (0, 0))
 _ORDER = (0, 3, 1, 2)
@@ -308,9 +337,17 @@ CASES: dict[str, Callable[[int], Case]] = {
     "scatter nd": _scatter,
     "scatter elements": _scatter_elements,
     "grid sample": _sample,
+    "moving slice": partial(_window, False),
+    "update slice": partial(_window, True),
+    "coordinates": _coordinates,
+    "cumulative sum": _unary(ops.CumSum(1), lambda x: x.cumsum(1), "CumSum", 1),
+    "attention": _attention,
+    "matmul one row 4-bit": partial(_on_blocks, False),
+    "gather 4-bit": partial(_on_blocks, True),
     "top k": _top_k,
     "resize bilinear": _resize,
     "rfft": _rfft,
     "detection post-process": _detection,
     "non-max suppression": _survivors,
+    "soft suppression": _select_boxes,
 }

@@ -157,9 +157,8 @@ def test_a_loop_that_writes_a_list_as_keras_does_is_one_program(by_pieces):
     item = apply(body, "RESHAPE", state, np.int32(some), output=Output(shape=some))
     following = apply(body, "ADD", i, 1, output=Output(np.int32))
     if by_pieces:
-        part = Output(shape=some, fields={"shape_signature": [-1, 2]})
-        before = apply(body, "SLICE", written, np.int32([0, 0]), place(i, -1), output=part)
-        after = apply(body, "SLICE", written, place(following, 0), np.int32([-1, -1]), output=part)
+        before = apply(body, "SLICE", written, np.int32([0, 0]), place(i, -1), output=Output(shape=some))
+        after = apply(body, "SLICE", written, place(following, 0), np.int32([-1, -1]), output=Output(shape=some))
         written = apply(body, "CONCATENATION", before, item, after, output=whole)
     else:
         written = apply(body, "DYNAMIC_UPDATE_SLICE", written, item, place(i, 0), output=whole)
