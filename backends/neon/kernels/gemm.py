@@ -20,7 +20,7 @@ from armlet.backends.neon.vector.products import (
     multiply_add,
     swap_matrix_layout,
 )
-from armlet.backends.neon.vector.tiles import first_sums, groups_per_load, outer_products
+from armlet.backends.neon.vector.tiles import groups_per_load, outer_products
 from armlet.backends.neon.vector.values import (
     I32,
     I64,
@@ -140,10 +140,11 @@ class Gemm(Kernel):
         held = [min(i, pixels - 1) for i in range(pixels + (pixels % 2 if arithmetic.is_matrix else 0))]
         if self.biased:
             biases = weights.as_type(arithmetic.accumulator)
-            tile = first_sums(biases, len(held), vectors, lanes)
+            bias = [(biases + v * lanes).load(lanes) for v in range(vectors)]
             weights = (biases + vectors * lanes).as_type(arithmetic.weights)
         else:
-            tile = [[constant(0, arithmetic.accumulator, lanes)] * vectors for _ in held]
+            bias = [constant(0, arithmetic.accumulator, lanes)] * vectors
+        tile = [list(bias) for _ in held]
         x = f.x + cursor.offset(columns - 2) + place.pixel * f.x_stride
         totals = Registers(
             [total for row in (swap_matrix_layout(tile) if arithmetic.is_matrix else tile) for total in row]

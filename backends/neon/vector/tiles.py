@@ -45,16 +45,6 @@ def weights_at_once(target: Target, pixels: int, vectors: int) -> int:
     return min(max(target.registers - pixels * (vectors + 1), 2), 8)
 
 
-def first_sums(biases: Pointer, pixels: int, vectors: int, lanes: int) -> Tile:
-    """Each pixel's own copy. On Arm, copying a register takes a pipe that could multiply, and a load does not."""
-    tile = []
-    for _ in range(pixels):
-        tile.append([(biases + v * lanes).load(lanes) for v in range(vectors)])
-        if target().family == "arm" and not target().in_order:
-            keep_order(tile[-1])
-    return tile
-
-
 def outer_products(
     arithmetic: Arithmetic,
     tile: Tile,
