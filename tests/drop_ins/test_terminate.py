@@ -6,7 +6,8 @@ import pytest
 
 import armlet.onnxruntime as ort
 from armlet import StoppedError
-from armlet.execution.plan import Plan
+from armlet.backends.neon.launch import job
+from armlet.host.stopping import check_stop
 
 HEADER = '<ir_version: 9, opset_import: ["": 17]>'
 COUNTING = """g (int64 n, float x) => (float y) {
@@ -32,16 +33,17 @@ def test_a_call_is_refused_until_the_flag_is_cleared():
     assert negating.run(None, feed, options) == [-2]
 
 
-def test_a_loop_stops_between_its_trips(monkeypatch):
-    looping, options, runs, run = session(COUNTING), ort.RunOptions(), [], Plan.run
+def test_a_native_loop_stops_between_its_trips(monkeypatch):
+    looping, options, pauses = session(COUNTING), ort.RunOptions(), []
 
-    def counted(*arguments):
-        runs.append(None)
-        options.terminate = len(runs) >= 10
-        return run(*arguments)
+    def counted():
+        pauses.append(None)
+        options.terminate = len(pauses) >= 10
+        check_stop()
 
     with monkeypatch.context() as patch, pytest.raises(StoppedError):
-        patch.setattr(Plan, "run", counted)
+        patch.setattr(job, "CYCLES_BETWEEN_PAUSES", 1000)
+        patch.setattr(job, "check_stop", counted)
         looping.run(None, {"n": np.array(100_000), "x": 1.0}, options)
-    assert len(runs) == 10
+    assert len(pauses) == 10
     assert looping.run(None, {"n": np.array(3), "x": 1.0}) == [-1]
