@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -296,6 +296,11 @@ def same(a: Any, b: Any) -> bool:
     if isinstance(a, tuple | list):
         return len(a) == len(b) and all(map(same, a, b))
     return bounds(a - b) == (0, 0)
+
+
+def matches(a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two shapes are equal, where a no is always safe. Only a yes records guards."""
+    return list(map(hint, a)) == list(map(hint, b)) and tuple(a) == tuple(b)
 
 
 def at_most(a: int, b: int) -> bool:

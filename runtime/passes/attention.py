@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from armlet import ops
 from armlet.graph import Layer, Tensor
+from armlet.graph.sizes import matches
 from armlet.graph.tensor import Shape
 from armlet.passes.affine import constant_operand
 from armlet.passes.matching import scalar
@@ -38,7 +39,7 @@ class _Scores:
 def _regrouped(net: Rewriter, x: Tensor) -> Tensor | None:
     """What x is a reshape of, if that changes only the axes before the last two."""
     layer = net.producer(x, "Reshape")
-    return layer.inputs[0] if layer and layer.inputs[0].shape[-2:] == x.shape[-2:] else None
+    return layer.inputs[0] if layer and matches(layer.inputs[0].shape[-2:], x.shape[-2:]) else None
 
 
 def _factor(net: Rewriter, x: Tensor) -> tuple[Tensor, float] | None:
