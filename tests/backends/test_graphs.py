@@ -5,6 +5,7 @@ import pytest
 
 from armlet import InputError, Quantization, TensorInfo, get_backend, ops
 from tests.backends.graphs import MOST_THREADS, Sketch, many_cpus
+from tests.support import integers
 
 # Each takes [2, 6, 5, channels].
 LAYERS = {
@@ -207,3 +208,9 @@ def test_what_would_outgrow_a_table_or_a_counter_is_declined(op, shape, reason):
     net = Sketch()
     net.layer(op, net.feed(np.broadcast_to(np.float32(0), shape)))
     assert reason in get_backend("neon").supports(net.layers[0]).reason
+
+
+def test_a_batch_of_narrow_matrices_keeps_each_channels_bias():
+    net = Sketch()
+    weights, bias = integers(2, 1024, 640), np.arange(640, dtype=np.float32)
+    net.check(net.matmul(net.feed(integers(2, 3, 1024, seed=1)), weights, bias))

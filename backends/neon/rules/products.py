@@ -83,8 +83,9 @@ def _output(
     if isinstance(weights, Weights) and weights.is_raised:
         total = from_raised(total) if output.is_real and not adds_bias else total.apply("sub", RAISE)
     if isinstance(weights, Weights) and weights.late_bias is not None:
+        late_bias = weights.late_bias.reshape(-1, output.shape[-1])[0]  # matrices all have the same
         exact = np.float64 if output.is_real else np.int64  # the first converts to float32 more quickly
-        total = (total if x.dtype.kind == "f" else total.cast(exact)).apply("add", weights.late_bias.ravel())
+        total = (total if x.dtype.kind == "f" else total.cast(exact)).apply("add", late_bias)
     if adds_bias:
         total, bound = total if x.dtype.kind == "f" else total.cast(np.int64), 2.0**63
         total = total.apply("add", load(context.view(layer.inputs[2])).cast(total.dtype))
