@@ -105,6 +105,8 @@ class Accumulate(Kernel):
     """Running sums through `length` rows of `inner` elements, `stride` apart. A task is one such block."""
 
     exclusive: bool
+    by_row: bool
+    """Long rows are added to the output's row before, since going down their columns would miss the cache."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
         @staged
@@ -118,8 +120,25 @@ class Accumulate(Kernel):
                     total.set((before.to(wide) + (f.x + place).load(width, count).to(wide)).to(dtype))
                     (f.y + place).store(before if self.exclusive else total.get(), count)
 
+        @staged
+        def sum_rows(f: Frame, block: Value) -> None:
+            dtype, first = f.x.dtype, block * f.length * f.inner
+            wide = np.dtype(np.float32) if dtype == np.float16 else dtype
+            lanes = 4 * target.vector_bytes // wide.itemsize
+            for at, width, count in stretches(0, f.inner, lanes):
+                start = constant(0, dtype, width) if exclusive else (f.x + first + at).load(width, count)
+                (f.y + first + at).store(start, count)
+            for row in loop(1, f.length):
+                for at, width, count in stretches(0, f.inner, lanes):
+                    before = first + (row - 1) * f.stride + at
+                    added = (f.x + (before if exclusive else before + f.stride)).load(width, count).to(wide)
+                    total = (f.y + before).load(width, count).to(wide) + added
+                    (f.y + before + f.stride).store(total.to(dtype), count)
+
+        exclusive, add_up = self.exclusive, sum_rows if self.by_row else sum_block
+
         def accumulate(f: Frame) -> None:
             for block in range(f.first, f.last):
-                sum_block(f, block)
+                add_up(f, block)
 
         return accumulate

@@ -32,7 +32,7 @@ from armlet.backends.neon.rules.pooling import (
 )
 from armlet.graph import Layer
 from armlet.graph.quantization import exponential_table
-from armlet.graph.sizes import maximum, same
+from armlet.graph.sizes import hint, maximum, same
 from armlet.graph.tensor import TensorInfo, normalize_axes
 from armlet.ops.reduction import ArgMinMax, CumSum, Normalize, Reduce, Softmax
 from armlet.ops.window import ONE_CELL
@@ -144,7 +144,12 @@ def cumulative_sum(context: Context, op: CumSum, layer: Layer) -> None:
         view.reshape((outer, length, inner)).along(1, slice(None, None, -1 if op.reverse else 1)) for view in (x, y)
     )
     fields = {"x": x, "y": y, "length": length, "inner": context.size(inner), "stride": -inner if op.reverse else inner}
-    context.emit(Accumulate(op.exclusive), fields, outer, x.nbytes // context.target.vector_bytes + 3 * outer * length)
+    context.emit(
+        Accumulate(op.exclusive, hint(inner) > 100),
+        fields,
+        outer,
+        x.nbytes // context.target.vector_bytes + 3 * outer * length,
+    )
 
 
 def _declines_softmax(op: Softmax, layer: Layer) -> str | None:
