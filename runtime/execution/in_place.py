@@ -1,5 +1,6 @@
 """The memory of states that calls update where they lie."""
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,12 +17,12 @@ def is_own(state: np.ndarray) -> bool:
     return type(state.base) is _Room
 
 
-def with_room(state: np.ndarray, shape: Shape, nbytes: int) -> np.ndarray:
+def with_room(state: np.ndarray, shape: Shape) -> np.ndarray:
     """An array of this shape that may be written, and that starts with the state's elements.
 
     Room doubles, so a cache is copied a few times in its life. Pages that it has not reached are not resident.
     """
-    room = state.base
+    room, nbytes = state.base, math.prod(shape) * state.itemsize
     if type(room) is not _Room or len(room) < nbytes:
         room = _Room(nbytes * (1 if nbytes == state.nbytes else 2), np.uint8)
         np.ndarray(state.shape, state.dtype, room)[...] = state

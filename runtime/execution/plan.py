@@ -1,6 +1,5 @@
 """Running a graph whose backends are settled."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
@@ -148,7 +147,7 @@ class Plan:
         for (name, handle), shape in zip(self._outputs.items(), shapes, strict=True):
             dtype, array = handle.info.dtype, into.get(name) if into else None
             if name in in_place:
-                array = with_room(inputs[name], shape, math.prod(shape) * dtype.itemsize)
+                array = with_room(inputs[name], shape)
             elif array is not None and (array.shape, array.dtype) != (shape, dtype):
                 wanted = handle.info.replace(shape=shape)
                 raise InputError(

@@ -109,36 +109,42 @@ class Accumulate(Kernel):
     """Long rows are added to the output's row before, since going down their columns would miss the cache."""
 
     def build(self, target: Target) -> Callable[[Frame], None]:
-        @staged
-        def sum_block(f: Frame, block: Value) -> None:
-            dtype = f.x.dtype
-            wide = np.dtype(np.float32) if dtype == np.float16 else dtype  # each sum is still rounded, as NumPy's is
-            for at, width, count in stretches(0, f.inner, 4 * target.vector_bytes // wide.itemsize):
-                total = Register(constant(0, dtype, width))
-                for row in loop(0, f.length):
-                    place, before = block * f.length * f.inner + row * f.stride + at, total.get()
-                    total.set((before.to(wide) + (f.x + place).load(width, count).to(wide)).to(dtype))
-                    (f.y + place).store(before if self.exclusive else total.get(), count)
+        exclusive = self.exclusive
+
+        def widened(dtype: np.dtype) -> np.dtype:
+            return np.dtype(np.float32) if dtype == np.float16 else dtype
+
+        def add(total: Value, x: Value) -> Value:
+            """Each sum of float16 is rounded, as NumPy's is."""
+            return (total.to(widened(x.dtype)) + x.to(widened(x.dtype))).to(x.dtype)
+
+        def lanes(f: Frame) -> int:
+            return 4 * target.vector_bytes // widened(f.x.dtype).itemsize
 
         @staged
-        def sum_rows(f: Frame, block: Value) -> None:
-            dtype, first = f.x.dtype, block * f.length * f.inner
-            wide = np.dtype(np.float32) if dtype == np.float16 else dtype
-            lanes = 4 * target.vector_bytes // wide.itemsize
-            for at, width, count in stretches(0, f.inner, lanes):
-                start = constant(0, dtype, width) if exclusive else (f.x + first + at).load(width, count)
+        def sum_columns(f: Frame, first: Value) -> None:
+            for at, width, count in stretches(0, f.inner, lanes(f)):
+                total = Register(constant(0, f.x.dtype, width))
+                for row in loop(0, f.length):
+                    place, before = first + row * f.stride + at, total.get()
+                    total.set(add(before, (f.x + place).load(width, count)))
+                    (f.y + place).store(before if exclusive else total.get(), count)
+
+        @staged
+        def sum_rows(f: Frame, first: Value) -> None:
+            for at, width, count in stretches(0, f.inner, lanes(f)):
+                start = constant(0, f.x.dtype, width) if exclusive else (f.x + first + at).load(width, count)
                 (f.y + first + at).store(start, count)
             for row in loop(1, f.length):
-                for at, width, count in stretches(0, f.inner, lanes):
+                for at, width, count in stretches(0, f.inner, lanes(f)):
                     before = first + (row - 1) * f.stride + at
-                    added = (f.x + (before if exclusive else before + f.stride)).load(width, count).to(wide)
-                    total = (f.y + before).load(width, count).to(wide) + added
-                    (f.y + before + f.stride).store(total.to(dtype), count)
+                    added = (f.x + (before if exclusive else before + f.stride)).load(width, count)
+                    (f.y + before + f.stride).store(add((f.y + before).load(width, count), added), count)
 
-        exclusive, add_up = self.exclusive, sum_rows if self.by_row else sum_block
+        sum_block = sum_rows if self.by_row else sum_columns
 
         def accumulate(f: Frame) -> None:
             for block in range(f.first, f.last):
-                add_up(f, block)
+                sum_block(f, block * f.length * f.inner)
 
         return accumulate
